@@ -1,0 +1,80 @@
+"""NumPy arrays in shared memory, which pickle as handles."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ringtable.shm.interop import as_dtype
+from ringtable.shm.job import JobLike
+from ringtable.shm.segment import Payload, Segment
+
+ShapeLike = SupportsIndex | Iterable[SupportsIndex]
+
+
+class SharedArray(np.ndarray[Any, np.dtype[Any]]):
+    """An ndarray whose views pickle as handles. Copies and results of arithmetic are private, and pickle by value."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        if return_scalar:
+            return array[()]
+        return array if _payload_of(array) else array.view(np.ndarray)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if not (payload := _payload_of(self)):
+            return self.view(np.ndarray).__reduce_ex__(protocol)
+        offset = self.ctypes.data - payload.address if self.size else 0
+        return view_of, (payload.segment, self.shape, self.dtype, offset, self.strides, self.flags.writeable)
+
+
+def _payload_of(array: Any) -> Payload | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, Payload) else None
+
+
+def view_of(
+    segment: Segment,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    offset: int = 0,
+    strides: tuple[int, ...] | None = None,
+    writeable: bool = True,
+) -> SharedArray:
+    array = SharedArray(shape, dtype, segment.bytes(), offset, strides)
+    array.flags.writeable = writeable and not segment.readonly
+    return array
+
+
+def as_shape(shape: ShapeLike) -> tuple[int, ...]:
+    try:
+        lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    except TypeError:
+        raise TypeError(f"A shape must be an integer or a sequence of integers, not {shape!r}.") from None
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"The lengths of a shape must be 0 or more, not {shape!r}.")
+    return lengths
+
+
+def shared_array(
+    name: str, shape: ShapeLike, dtype: DTypeLike = "float32", *, job: JobLike = None, device: str = "cpu"
+) -> NDArray[Any]:
+    """Return the job's array of this name, zero-filled when first made. It and its views pickle as handles."""
+    lengths, item = as_shape(shape), as_dtype(dtype)
+    if item.hasobject:
+        raise TypeError(f"Array {name!r} cannot have dtype {item}: objects belong to one process. Use a numeric dtype.")
+    if device != "cpu":
+        raise ValueError(f"Array {name!r}: device must be 'cpu', not {device!r}.")
+    wanted = {"shape": list(lengths), "dtype": str(item)}
+    nbytes = math.prod(lengths) * item.itemsize
+    segment = Segment.open(job, "array", name, nbytes, metadata=wanted)
+    if segment.metadata != wanted:
+        raise ValueError(
+            f"Array {name!r} exists in job {segment.job!r} as {segment.metadata['dtype']}{segment.metadata['shape']}, "
+            f"not {item}{list(lengths)}. Pass the same shape and dtype, or use another name."
+        )
+    segment.require(nbytes)
+    return view_of(segment, lengths, item)

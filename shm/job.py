@@ -1,0 +1,193 @@
+"""Jobs: namespaces of segments that last as long as some process holds them.
+
+Holding is a shared lock on one byte of the job's anchor file. Joining, leaving and cleaning all pass through an
+exclusive lock on another, the door, so whoever finds no holder behind the door may remove the job. The anchor goes
+last, which leaves a removal that was cut short for the next process to finish.
+"""
+
+import contextlib
+import os
+import secrets
+import threading
+from collections.abc import Iterator
+from multiprocessing import util
+from typing import Any, Self
+
+import xxhash
+
+from ringtable import _native
+from ringtable.shm import files, names
+from ringtable.shm.current import current_job_name
+from ringtable.shm.errors import BadSegment, Timeout
+from ringtable.shm.locks import LockFile
+from ringtable.shm.waiting import DEFAULT_TIMEOUT
+
+_HOLD_BYTE = 0
+_DOOR_BYTE = 1
+_FIRST_NAME_BYTE = 1 << 32  # above the roster's seats
+_DOOR_TIMEOUT = 30.0
+
+
+class Job:
+    """A namespace of shared tables, queues and arrays. Making one holds the job, which is by default the current one.
+
+    A process holds a job until it exits or calls `close`. The last holder removes the job's names.
+    """
+
+    def __init__(self, name: "str | Job | None" = None) -> None:
+        self.name = job_name(name)
+        hold(self.name)
+
+    def close(self) -> None:
+        """Give up this process's hold. Handles and arrays that exist stay valid."""
+        release(self.name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Job, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"Job({self.name!r})"
+
+
+JobLike = str | Job | None
+
+
+def job_name(job: JobLike) -> str:
+    """The name that a `job=` argument stands for."""
+    if job is None:
+        return current_job_name()
+    return job.name if isinstance(job, Job) else names.check_name(job, "job")
+
+
+class Hold:
+    """This process's hold on a job."""
+
+    def __init__(self, name: str, fd: int, mapping: _native.Mapping) -> None:
+        self.name = name
+        self.roster = _native.Roster(mapping, fd)
+        self._locks = LockFile(fd)
+        self._locks.try_lock(_HOLD_BYTE, shared=True)  # nobody ever takes this byte exclusively
+
+    def release_at_exit(self) -> None:
+        # Unlike atexit, this also runs in multiprocessing's children, and after they are joined in their parent.
+        self._finalizer = util.Finalize(None, release, args=(self.name,), exitpriority=-100)
+
+    def abandon(self) -> None:
+        self._locks.close()
+
+    def release(self) -> None:
+        self._finalizer.cancel()
+        with self._locks:
+            self._locks.unlock(_HOLD_BYTE)
+            _remove_if_unheld(names.job_prefix(self.name), self._locks, _DOOR_TIMEOUT)
+
+    @contextlib.contextmanager
+    def naming(self, file: str) -> Iterator[None]:
+        """Keep other processes and threads from making or removing `file`."""
+        byte = _FIRST_NAME_BYTE + xxhash.xxh3_64_intdigest(file.encode()) % (1 << 60)
+        with LockFile(self._locks.fd) as locks, locks.exclusive(byte, DEFAULT_TIMEOUT) as taken:
+            if not taken:
+                raise Timeout(f"Another process has been making {file} for {DEFAULT_TIMEOUT:g} s. Is it stopped?")
+            yield
+
+
+_holds: dict[str, Hold] = {}
+_guard = threading.RLock()
+
+
+def hold(name: str) -> Hold:
+    """Hold the job, starting it if nobody else does."""
+    with _guard:
+        if name not in _holds:
+            remove_stale_jobs()
+            while not (held := _join(name)):
+                pass
+            _holds[name] = held
+            held.release_at_exit()
+            util.register_after_fork(held, Hold.release_at_exit)  # a fork server's child clears its finalizers late
+        return _holds[name]
+
+
+def release(name: str) -> None:
+    with _guard:
+        if held := _holds.pop(name, None):
+            held.release()
+
+
+def _join(name: str) -> Hold | None:
+    """One attempt, which gives None if the job began or ended meanwhile."""
+    prefix = names.job_prefix(name)
+    anchor = names.anchor_file(prefix)
+    try:
+        with files.opened(anchor, writable=True) as fd, LockFile(fd) as locks:
+            with locks.exclusive(_DOOR_BYTE, _DOOR_TIMEOUT) as taken:
+                if not taken:
+                    raise Timeout(f"Job {name!r} cannot be joined: a process is stopped while joining or cleaning it.")
+                if os.fstat(fd).st_nlink and locks.locked_by_others(_HOLD_BYTE):
+                    return Hold(name, fd, files.map_file(fd, anchor, writable=True)[1])
+            _remove_if_unheld(prefix, locks, _DOOR_TIMEOUT)
+            return None
+    except FileNotFoundError:
+        pass
+    header = files.Header(_native.ROSTER_BYTES, name, "job", name, secrets.token_hex(8), False, {})
+    with files.draft(header) as (fd, mapping):
+        held = Hold(name, fd, mapping)  # before it has a name, so that no cleaner finds it unheld
+        try:
+            files.publish(fd, anchor)
+        except FileExistsError:
+            held.abandon()
+            return None
+        return held
+
+
+def _remove_if_unheld(prefix: str, locks: LockFile, timeout: float) -> bool:
+    if locks.locked_by_others(_HOLD_BYTE):
+        return False  # that holder looks again when it leaves
+    with locks.exclusive(_DOOR_BYTE, timeout) as taken:
+        if not taken or not os.fstat(locks.fd).st_nlink or locks.locked_by_others(_HOLD_BYTE):
+            return False
+        for file in [*names.segment_files(prefix), names.anchor_file(prefix)]:
+            files.remove(file)
+        return True
+
+
+def remove_stale_jobs() -> list[str]:
+    """Remove every job of this user that no live process holds, and return their file prefixes."""
+    removed = []
+    for prefix in names.job_prefixes():
+        anchor = names.anchor_file(prefix)
+        with contextlib.suppress(FileNotFoundError, PermissionError, BadSegment):
+            # Segments whose anchor was deleted by hand get an empty one, to be removed behind its door.
+            with contextlib.suppress(FileExistsError):
+                (names.DIRECTORY / anchor).touch(0o600, exist_ok=False)
+            with files.opened(anchor, writable=True) as fd, LockFile(fd) as locks:
+                if _remove_if_unheld(prefix, locks, timeout=0):
+                    removed.append(prefix)
+    return removed
+
+
+def is_held(prefix: str) -> bool:
+    with files.opened(names.anchor_file(prefix), writable=True) as fd, LockFile(fd) as locks:
+        return locks.locked_by_others(_HOLD_BYTE)
+
+
+def watch(name: str) -> _native.Roster:
+    """The roster of a job, without holding or joining it. Raises FileNotFoundError if there is no such job."""
+    anchor = names.anchor_file(names.job_prefix(name))
+    with files.opened(anchor, writable=False) as fd:
+        return _native.Roster(files.map_file(fd, anchor, writable=False)[1], fd)
+
+
+def _forget_in_child() -> None:
+    global _guard
+    _guard = threading.RLock()
+    _holds.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

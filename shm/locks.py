@@ -1,0 +1,70 @@
+"""Locks on single bytes of a job's anchor file. The kernel drops them when their process dies, and only then."""
+
+import contextlib
+import fcntl
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from typing import Self
+
+from ringtable.shm.waiting import poll
+
+_FLOCK = struct.Struct("hhqqi4x")
+_open_files: set["LockFile"] = set()
+_fork_guard = threading.RLock()
+
+
+class LockFile:
+    """An open of its own, never mapped and closed in forked children: either would keep a dead process's locks."""
+
+    def __init__(self, fd: int) -> None:
+        with _fork_guard:
+            self.fd = os.open(f"/proc/self/fd/{fd}", os.O_RDWR)
+            _open_files.add(self)
+
+    def _ask(self, command: int, kind: int, byte: int) -> int:
+        answer = fcntl.fcntl(self.fd, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+        return int(_FLOCK.unpack(answer)[0])
+
+    def try_lock(self, byte: int, *, shared: bool = False) -> bool:
+        try:
+            self._ask(fcntl.F_OFD_SETLK, fcntl.F_RDLCK if shared else fcntl.F_WRLCK, byte)
+        except BlockingIOError:
+            return False
+        return True
+
+    def unlock(self, byte: int) -> None:
+        self._ask(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, byte)
+
+    def locked_by_others(self, byte: int) -> bool:
+        return self._ask(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte) != fcntl.F_UNLCK
+
+    @contextlib.contextmanager
+    def exclusive(self, byte: int, timeout: float) -> Iterator[bool]:
+        """Yield whether the lock was taken in time."""
+        try:
+            yield any(self.try_lock(byte) for _ in poll(timeout))
+        finally:
+            self.unlock(byte)
+
+    def close(self) -> None:
+        with _fork_guard:
+            if self in _open_files:
+                _open_files.remove(self)
+                os.close(self.fd)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _close_in_child() -> None:
+    _fork_guard.release()
+    for file in list(_open_files):
+        file.close()
+
+
+os.register_at_fork(before=_fork_guard.acquire, after_in_parent=_fork_guard.release, after_in_child=_close_in_child)

@@ -1,0 +1,118 @@
+// Waiting for another thread or process: spin, yield, then sleep on a futex in slices.
+#pragma once
+
+#include <sched.h>
+
+#include <atomic>
+#include <cstdint>
+#include <limits>
+
+namespace rt {
+
+inline constexpr size_t kCacheLine = 64;
+
+int64_t now_ns();
+
+inline void cpu_relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// The clock starts at the first question, so a call that never waits never reads it.
+class Deadline {
+ public:
+  static Deadline never() { return Deadline(std::numeric_limits<double>::infinity()); }
+  explicit Deadline(double seconds) : seconds_(seconds) {}
+
+  int64_t remaining_ns();
+  bool expired() { return remaining_ns() <= 0; }
+  double seconds() const { return seconds_; }
+
+ private:
+  double seconds_;
+  int64_t end_ns_ = 0;
+};
+
+// Wakes sleepers when a condition of theirs may have changed. Lives in shared memory; zeroed means ready for use.
+// The low bit says that someone may sleep, and the rest counts rings. It is a flag and not a count of sleepers, so
+// that a sleeper who is killed costs one system call and not one for every later ring.
+class Doorbell {
+ public:
+  // Call after the store that makes the condition true.
+  void ring() {
+    // Pair no-lost-wake, with the fence in arm(): the sleeper sees the condition, or we see its flag.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    ring_after_fence();
+  }
+
+  // For a caller whose last store was a sequentially consistent read-modify-write, or who rings several bells.
+  void ring_after_fence() {
+    if (word_.load(std::memory_order_seq_cst) & 1) wake();
+  }
+
+  // Announces a sleeper, who must look at its condition once more before sleep().
+  uint32_t arm() {
+    const uint32_t ticket = word_.fetch_or(1, std::memory_order_relaxed) | 1;
+    // Pair no-lost-wake, with the fence in ring().
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    return ticket;
+  }
+
+  void sleep(uint32_t ticket, int64_t nanoseconds);
+
+ private:
+  void wake();
+
+  std::atomic<uint32_t> word_{0};
+};
+
+// How long a waiter stays awake. Spinning only pays while the peer has a core of its own.
+struct Patience {
+  uint32_t spins = 256;
+  int64_t yield_ns = 50'000;
+};
+
+// A death rings no bell, so sleepers look around this often.
+inline constexpr int64_t kSliceNs = 20'000'000;
+
+// Throws if this thread should stop waiting: after Ctrl-C in the main thread, or once its stop flag is raised.
+void check_interrupt();
+void set_signal_check(void (*check)());
+void set_stop_flag(const std::atomic<bool>* flag);
+
+// Returns true once `ready()` does, and false at the deadline. `watch()` runs before each sleep, and throws to end the
+// wait. A peer may finish its part and then exit, so a watch that finds one dead should look at the condition again.
+template <class Ready, class Watch>
+bool wait_until(Doorbell& bell, Ready&& ready, Deadline& deadline, Watch&& watch, Patience patience = {}) {
+  if (ready()) return true;
+  for (uint32_t spin = 0; spin < patience.spins && deadline.seconds() > 0; ++spin) {
+    cpu_relax();
+    if (ready()) return true;
+  }
+  for (const int64_t until = deadline.remaining_ns() - patience.yield_ns;;) {
+    const int64_t left = deadline.remaining_ns();
+    if (left <= until || left <= 0) break;
+    sched_yield();
+    if (ready()) return true;
+  }
+  for (;;) {
+    watch();
+    check_interrupt();
+    const int64_t left = deadline.remaining_ns();
+    if (left <= 0) return ready();
+    const uint32_t ticket = bell.arm();
+    if (ready()) return true;
+    bell.sleep(ticket, left < kSliceNs ? left : kSliceNs);
+    if (ready()) return true;
+  }
+}
+
+template <class Ready>
+bool wait_until(Doorbell& bell, Ready&& ready, Deadline& deadline) {
+  return wait_until(bell, ready, deadline, [] {});
+}
+
+}  // namespace rt

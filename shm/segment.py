@@ -1,0 +1,144 @@
+"""Segments: named blocks of shared memory in a job. Everything shared is built on one."""
+
+import contextlib
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringtable import _native
+from ringtable.shm import files, names
+from ringtable.shm.errors import BadSegment, NotFound
+from ringtable.shm.job import JobLike, hold, job_name, watch
+from ringtable.shm.waiting import poll
+
+
+class Segment:
+    """A mapped segment. It pickles as a handle, and its memory stays valid as long as it or any view of it lives.
+
+    `kind` is a word of ours, such as "table", and `name` is any text of the user's. The payload is page-aligned.
+    """
+
+    def __init__(self, header: files.Header, mapping: _native.Mapping, roster: _native.Roster) -> None:
+        self.job, self.kind, self.name, self.token = header.job, header.kind, header.name, header.token
+        self.metadata = header.metadata
+        self.mapping = mapping
+        self.roster = roster
+
+    @classmethod
+    def open(
+        cls,
+        job: JobLike,
+        kind: str,
+        name: str,
+        nbytes: int,
+        *,
+        metadata: dict[str, Any] | None = None,
+        initialize: Callable[["Segment"], object] | None = None,
+        growable: bool = False,
+    ) -> "Segment":
+        """Map the segment, making it if it does not exist. The caller compares `.metadata` with what it wanted.
+
+        A new one is zeroed and passed to `initialize` before anyone else can see it. A growable one keeps a
+        descriptor open, for `mapping.grow`.
+        """
+        job = job_name(job)
+        file = names.segment_file(job, kind, names.check_name(name, kind))
+        held = hold(job)
+        with held.naming(file):
+            with contextlib.suppress(FileNotFoundError):
+                return cls._map(file, held.roster, writable=True)
+            header = files.Header(max(nbytes, 1), job, kind, name, secrets.token_hex(8), growable, metadata or {})
+            with files.draft(header) as (fd, mapping):
+                segment = cls(files.read_header(fd, file)[0], mapping, held.roster)  # metadata as others will read it
+                if initialize:
+                    initialize(segment)
+                files.publish(fd, file)
+                return segment
+
+    @classmethod
+    def attach(
+        cls,
+        job: JobLike,
+        kind: str,
+        name: str,
+        *,
+        readonly: bool = False,
+        timeout: float | None = 0,
+        token: str | None = None,
+    ) -> "Segment":
+        """Map a segment that exists, or appears within `timeout`. A read-only one does not hold the job."""
+        job = job_name(job)
+        file = names.segment_file(job, kind, names.check_name(name, kind))
+        for _ in poll(timeout):
+            if not (names.DIRECTORY / file).exists():
+                continue  # without holding a job that may be a typing mistake
+            with contextlib.suppress(FileNotFoundError):
+                segment = cls._map(file, watch(job) if readonly else hold(job).roster, writable=not readonly)
+                if token not in (None, segment.token):
+                    raise NotFound(f"The {kind} {name!r} of job {job!r} was replaced after this handle was made.")
+                return segment
+        raise NotFound(
+            f"Job {job!r} has no {kind} named {name!r}. Check both names with `ringtable ls`; "
+            "a job ends with the last process that holds it."
+        )
+
+    @classmethod
+    def _map(cls, file: str, roster: _native.Roster, *, writable: bool) -> "Segment":
+        with files.opened(file, writable=writable) as fd:
+            header, mapping = files.map_file(fd, file, writable=writable)
+        if names.segment_file(header.job, header.kind, header.name) != file:
+            raise BadSegment(f"{names.DIRECTORY / file} holds the {header.kind} {header.name!r}. Restart its job.")
+        return cls(header, mapping, roster)
+
+    @property
+    def readonly(self) -> bool:
+        return not self.mapping.writable
+
+    def require(self, nbytes: int) -> None:
+        """Refuse a segment that is smaller than its metadata implies."""
+        if self.mapping.size < nbytes:
+            raise BadSegment(
+                f"The {self.kind} {self.name!r} has a size of {self.mapping.size} bytes, not {nbytes}. Restart its job."
+            )
+
+    def bytes(self) -> NDArray[np.uint8]:
+        """The payload as far as it is covered. The array keeps the segment mapped."""
+        return np.asarray(Payload(self))
+
+    def unlink(self) -> None:
+        """Remove the name, unless it has passed to a later segment. Mappings stay valid."""
+        file = names.segment_file(self.job, self.kind, self.name)
+        if not (names.DIRECTORY / file).exists():
+            return
+        with (
+            contextlib.suppress(FileNotFoundError),
+            hold(self.job).naming(file),
+            files.opened(file, writable=False) as fd,
+        ):
+            if files.read_header(fd, file)[0].token == self.token:
+                files.remove(file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reattach, (self.job, self.kind, self.name, self.readonly, self.token)
+
+
+def _reattach(job: str, kind: str, name: str, readonly: bool, token: str) -> Segment:
+    return Segment.attach(job, kind, name, readonly=readonly, token=token)
+
+
+class Payload:
+    """The `base` of every array over a segment."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self.size = segment.mapping.size  # before the address, which then covers it
+        self.address = segment.mapping.address
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (self.size,),
+            "typestr": "|u1",
+            "data": (self.address, segment.readonly),
+        }
