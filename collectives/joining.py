@@ -1,0 +1,171 @@
+"""How a process finds its group: from the launcher's variables, from torchrun's or mpirun's, by hand, or alone."""
+
+import os
+import secrets
+import threading
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ringtable import _native
+from ringtable.collectives import segments
+from ringtable.collectives.batching import whole_number
+from ringtable.collectives.group import Group
+from ringtable.collectives.messages import size_disputed
+from ringtable.shm.current import set_current_job
+from ringtable.shm.job import JobLike, job_name
+from ringtable.shm.segment import Segment
+from ringtable.shm.waiting import DEFAULT_TIMEOUT, seconds
+
+_START_UP_SECONDS = 60.0  # a short timeout is meant for collectives, not for the imports of a process just launched
+
+# Each launcher's variables for the rank, the size, the ranks on this host and the attempt.
+_LAUNCHERS = [
+    ("RINGTABLE_RANK", "RINGTABLE_SIZE", "RINGTABLE_SIZE", "RINGTABLE_ATTEMPT"),
+    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", ""),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", ""),
+]
+
+_Number = TypeVar("_Number", int, float)
+_world: Group | None = None
+_guard = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a launcher has put this process."""
+
+    rank: int
+    size: int
+    local_size: int
+    attempt: int
+
+
+def init(
+    *, rank: int | None = None, size: int | None = None, job: JobLike = None, timeout: float | None = None
+) -> Group:
+    """Join this process's group, and return it once all ranks have. A later call returns the same group.
+
+    Under `ringtable run`, torchrun or mpirun no argument is needed, and a process alone gets a group of one. Processes
+    that you start yourself each pass their `rank`, and the same `size` and `job`. That job becomes the current one.
+    `timeout` is the longest that a collective waits for a late rank: by default the launcher's, or else 600 seconds.
+    """
+    global _world
+    if (rank is None) != (size is None):
+        raise ValueError(f"init needs both rank and size or neither, not rank={rank!r} and size={size!r}.")
+    limit = seconds(_number_from("RINGTABLE_TIMEOUT", float, DEFAULT_TIMEOUT) if timeout is None else timeout)
+    with _guard:
+        if _world is not None and _still_serves(_world, rank, size, job):
+            if timeout is not None:
+                _world._communicator.timeout = limit
+            return _world
+        if rank is None or size is None:
+            group = _join_as_launched(job_name(job), limit)
+        else:
+            rank, size = _checked_seat(rank, size)
+            if size > 1 and job_name(job).startswith("private-"):
+                raise ValueError(f"init with size={size} needs job=, a name that all {size} processes share.")
+            group = _join_through_lobby(job_name(job), "world", rank, size, limit)
+        if job is not None:
+            set_current_job(group._job.name)
+        if group.rank == 0:
+            segments.remove_dead_groups(group._job.name)
+        _world = group
+        return group
+
+
+def join_group(
+    job: JobLike, name: str, rank: int, size: int, timeout: float | None, *, stage_bytes: int | None = None
+) -> Group:
+    """Join an independent group, under a name that no other group of the job has had."""
+    rank, size = _checked_seat(rank, size)
+    return _take_seat(segments.open_segment(job_name(job), name, size, stage_bytes), rank, size, seconds(timeout))
+
+
+def placement() -> Placement | None:
+    for rank, size, local_size, attempt in _LAUNCHERS:
+        if rank in os.environ and (rank != "RANK" or "TORCHELASTIC_RUN_ID" in os.environ):
+            ranks = _number_from(size, int, 1)
+            return Placement(
+                _number_from(rank, int, 0), ranks, _number_from(local_size, int, ranks), _number_from(attempt, int, 0)
+            )
+    return None
+
+
+def _number_from(variable: str, kind: type[_Number], default: _Number) -> _Number:
+    try:
+        return kind(os.environ.get(variable) or default)
+    except ValueError:
+        raise ValueError(f"{variable} must be a number, not {os.environ[variable]!r}.") from None
+
+
+def _still_serves(group: Group, rank: int | None, size: int | None, job: JobLike) -> bool:
+    if job is not None and job_name(job) != group._job.name:
+        return False
+    if rank is None:  # a forked child gets its parent's group, which refuses it, unless that group is only the parent
+        return group.size > 1 or not group._communicator.inherited
+    return (
+        (rank, size) == (group.rank, group.size)
+        and not group._communicator.inherited
+        and not group._communicator.broken
+    )
+
+
+def _checked_seat(rank: int, size: int) -> tuple[int, int]:
+    rank, size = whole_number("rank", rank, least=0), whole_number("size", size, least=1)
+    if size > _native.MAX_RANKS:
+        raise ValueError(f"A group holds at most {_native.MAX_RANKS} ranks, not {size}. Use fewer processes.")
+    if rank >= size:
+        raise ValueError(f"rank must be from 0 to {size - 1} in a group of {size}, not {rank}.")
+    return rank, size
+
+
+def _join_as_launched(job: str, timeout: float) -> Group:
+    place = placement()
+    if place is None:
+        return join_group(job, f"alone-{secrets.token_hex(8)}", 0, 1, timeout)
+    if place.local_size != place.size:
+        raise ValueError(
+            f"A group lives on one host, but only {place.local_size} of {place.size} ranks are on this one."
+        )
+    rank, size = _checked_seat(place.rank, place.size)
+    patience = max(timeout, _START_UP_SECONDS)
+    if launch := os.environ.get("RINGTABLE_LAUNCH"):
+        group = join_group(job, f"world-{launch}", rank, size, patience)
+    else:
+        group = _join_through_lobby(job, f"world-attempt-{place.attempt}", rank, size, patience)
+    group.attempt = place.attempt
+    group._communicator.timeout = timeout
+    return group
+
+
+def _join_through_lobby(job: str, name: str, rank: int, size: int, timeout: float) -> Group:
+    """Join the group that is now forming under a name that others may have used before.
+
+    The lobby is a segment whose random token names that group, and it goes once the group is full. The lobby of a
+    group that failed to form stays, and sends everyone on to the same next one.
+    """
+    while True:
+        lobby = Segment.open(job, "lobby", name, 0)
+        segment = segments.open_segment(job, f"world-{lobby.token}", size)
+        if not segments.is_abandoned(segment):
+            break
+        name = lobby.token
+    group = _take_seat(segment, rank, size, timeout)
+    lobby.unlink()
+    return group
+
+
+def _take_seat(segment: Segment, rank: int, size: int, timeout: float) -> Group:
+    if segment.metadata["size"] != size:
+        segments.monitor(segment).dispute_size(size)
+        raise size_disputed(segment.metadata["size"], size)
+    return Group(segment, rank, timeout)
+
+
+def _forget_guard_in_child() -> None:
+    global _guard
+    _guard = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_guard_in_child)

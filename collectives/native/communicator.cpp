@@ -1,0 +1,217 @@
+#include "collectives/native/communicator.hpp"
+
+#include <unistd.h>
+
+#include <string>
+#include <vector>
+
+#include "shm/native/fault.hpp"
+
+namespace rt::collectives {
+namespace {
+
+// A peer with a core of its own is often a chunk behind. One that shares a core can only arrive once we give it up.
+constexpr Patience kWithOwnCore{.spins = 512, .yield_ns = 200'000};
+constexpr Patience kCrowded{.spins = 0, .yield_ns = 200'000};
+constexpr size_t kLongestLabel = 2048;
+
+// The longest start of UTF-8 `text` that fits in `bytes`.
+std::string_view clip(std::string_view text, size_t bytes) {
+  if (text.size() <= bytes) return text;
+  while (bytes > 0 && (text[bytes] & 0xc0) == 0x80) --bytes;
+  return text.substr(0, bytes);
+}
+
+std::vector<int64_t> describe(int rank, const Signature& signature) {
+  return {rank,
+          static_cast<int64_t>(signature.collective),
+          static_cast<int64_t>(signature.count),
+          signature.dtype,
+          signature.op,
+          signature.algorithm};
+}
+
+}  // namespace
+
+Signature Purpose::signature() const {
+  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
+  for (const unsigned char byte : label) hash = (hash ^ byte) * 0x100000001b3;
+  return {.label_hash = hash, .collective = collective};
+}
+
+Communicator::Communicator(std::shared_ptr<Mapping> mapping, std::shared_ptr<Roster> roster, int rank, int size,
+                           Sizes sizes, double timeout)
+    : mapping_(std::move(mapping)),
+      roster_(std::move(roster)),
+      rank_(rank),
+      size_(size),
+      sizes_(sizes),
+      cell_bytes_(sizes.stage_bytes / size / kCacheLine * kCacheLine),
+      layout_(mapping_->cover(Layout::bytes(size, sizes.stage_bytes)), size, sizes.stage_bytes),
+      seat_(layout_.seat(rank)),
+      timeout_(timeout) {
+  MemberId occupant = 0;
+  // Pair seat-taken, with first_dead_peer() and the monitor: whoever sees the id finds its owner on the roster.
+  if (!seat_.member.compare_exchange_strong(occupant, roster_->self(), std::memory_order_acq_rel)) {
+    throw Fault("rank_taken", {{"rank", rank}, {"pid", roster_->pid(occupant)}});
+  }
+  seat_.pid.store(getpid(), std::memory_order_relaxed);
+}
+
+void Communicator::enter(const Purpose& purpose) {
+  if (inherited()) throw Fault("group_inherited", {{"rank", rank_}});
+  if (broken()) throw_breakage();
+  // Pair call-ended, with leave(): calls may come from different threads, one after another.
+  if (in_call_.exchange(true, std::memory_order_acquire)) throw Fault("group_in_use");
+  purpose_ = purpose;
+  // Relaxed: only monitors read these.
+  seat_.calls.store(calls_ += !purpose.continues, std::memory_order_relaxed);
+  seat_.inside.store(purpose.collective, std::memory_order_relaxed);
+}
+
+void Communicator::leave() {
+  seat_.inside.store(Collective::none, std::memory_order_relaxed);
+  // Pair call-ended, with enter().
+  in_call_.store(false, std::memory_order_release);
+}
+
+// Waits for something that the ranks do before they arrive at `step`. Every failure breaks the group.
+template <class Ready>
+void Communicator::await(Doorbell& bell, uint64_t step, Ready ready) {
+  const auto watch = [&] {
+    // A rank may exit after its last step, but then all have arrived at it. Hence the second look.
+    if (const int dead = first_dead_peer(); dead >= 0 && !ready()) blame(Cause::died, dead);
+    // Relaxed: the word guards no data.
+    if (calls_ == 0 && layout_.hall().disputed_size.load(std::memory_order_relaxed)) break_group(Cause::disputed_size);
+    if (broken() && !ready()) throw_breakage();
+  };
+  Deadline deadline(timeout());
+  try {
+    if (wait_until(bell, ready, deadline, watch, crowded() ? kCrowded : kWithOwnCore)) return;
+  } catch (...) {
+    blame(Cause::interrupted, rank_);
+    throw;
+  }
+  blame_slowest(step);
+  throw_breakage();
+}
+
+void Communicator::step() {
+  const uint64_t step = ++step_;
+  // Pair note-published, with arrived(): peers see this side as we filled it, and we have finished with their other.
+  layout_.note(rank_, step).step.store(step, std::memory_order_release);
+  int peer = 0;
+  const auto all_arrived = [&] {
+    while (peer < size_ && (peer == rank_ || arrived(peer, step))) ++peer;
+    return peer == size_;
+  };
+  await(layout_.hall().step_done, step, all_arrived);
+  // Only now, so that sleepers wake once a step and not once for every arrival.
+  layout_.hall().step_done.ring();
+}
+
+void Communicator::agree(const Signature& signature) {
+  layout_.note(rank_, step_ + 1).signature = signature;
+  step();
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_ && layout_.note(peer, step_).signature != signature) throw_mismatch();
+  }
+}
+
+void Communicator::begin_hop() {
+  await(seat_.neighbour_hopped, step_ + 1, [&] {
+    // Pair hop-done, with end_hop(): the left has filled the slot that we read, the right has read the one we fill.
+    return neighbour(-1).hops.load(std::memory_order_acquire) >= hops_ &&
+           neighbour(1).hops.load(std::memory_order_acquire) + kSlots >= hops_ + 2;
+  });
+}
+
+void Communicator::end_hop() {
+  // Pair hop-done, with begin_hop().
+  seat_.hops.store(++hops_, std::memory_order_release);
+  neighbour(1).neighbour_hopped.ring();
+  neighbour(-1).neighbour_hopped.ring_after_fence();
+}
+
+int Communicator::first_dead_peer() const {
+  for (int peer = 0; peer < size_; ++peer) {
+    // Pair seat-taken, with the constructor.
+    const MemberId member = layout_.seat(peer).member.load(std::memory_order_acquire);
+    if (member && !roster_->alive(member)) return peer;
+  }
+  return -1;
+}
+
+// Ranks that are held up in the ring are late too, but only those with the fewest hops wait for nobody.
+void Communicator::blame_slowest(uint64_t step) {
+  if (broken()) return;
+  std::vector<uint64_t> progress(size_, UINT64_MAX);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_ && !arrived(peer, step)) progress[peer] = layout_.seat(peer).hops.load(std::memory_order_relaxed);
+  }
+  const uint64_t least = std::ranges::min(progress);
+  for (int peer = 0; peer < size_; ++peer) seat_.breakage.blamed[peer] = peer != rank_ && progress[peer] == least;
+  break_group(Cause::late);
+}
+
+void Communicator::blame(Cause cause, int rank) {
+  if (broken()) return;
+  seat_.breakage.blamed[rank] = true;
+  break_group(cause);
+}
+
+// The first witness is believed, so that the exits that follow a failure do not hide its cause.
+void Communicator::break_group(Cause cause) {
+  if (broken()) return;
+  Breakage& breakage = seat_.breakage;
+  breakage.cause = cause;
+  breakage.collective = purpose_.collective;
+  breakage.call = calls_;
+  breakage.timeout = timeout();
+  uint32_t nobody = 0;
+  // Pair group-broken, with broken() and throw_breakage(): they see the whole Breakage.
+  layout_.hall().witness.compare_exchange_strong(nobody, rank_ + 1, std::memory_order_acq_rel);
+  layout_.hall().step_done.ring();
+}
+
+void Communicator::throw_breakage() const {
+  // Pair group-broken, with the exchange in break_group().
+  const Breakage& breakage = layout_.seat(layout_.hall().witness.load(std::memory_order_acquire) - 1).breakage;
+  if (breakage.cause == Cause::disputed_size) {
+    throw Fault("size_disputed", {{"size", size_}, {"other", layout_.hall().disputed_size.load()}});
+  }
+  std::vector<int64_t> ranks;
+  for (int peer = 0; peer < size_; ++peer) {
+    if (breakage.blamed[peer]) ranks.push_back(peer);
+  }
+  throw Fault("group_broken", {{"cause", static_cast<int>(breakage.cause)},
+                               {"collective", static_cast<int>(breakage.collective)},
+                               {"call", breakage.call},
+                               {"timeout", breakage.timeout},
+                               {"ranks", ranks}});
+}
+
+// All ranks come here together, having seen the same signatures. One more step shows them each other's labels.
+void Communicator::throw_mismatch() {
+  const auto signature_of = [&](int peer) { return layout_.note(peer, step_).signature; };
+  int odd = 1;
+  while (signature_of(odd) == signature_of(0)) ++odd;
+  for (int peer = size_ - 1; peer >= 0; --peer) {
+    if (signature_of(peer).collective == Collective::refusal) odd = peer;
+  }
+  const std::vector<int64_t> first = describe(0, signature_of(0)), second = describe(odd, signature_of(odd));
+
+  const std::string_view label = clip(purpose_.label, std::min(kLongestLabel, chunk_bytes()));
+  std::ranges::copy(label, reinterpret_cast<char*>(next_stage()));
+  tell(label.size());
+  step();
+  const auto label_of = [&](int peer) { return std::string(reinterpret_cast<char*>(stage(peer)), told<size_t>(peer)); };
+  throw Fault("collective_mismatch", {{"collective", static_cast<int>(purpose_.collective)},
+                                      {"call", calls_},
+                                      {"first", first},
+                                      {"first_label", label_of(0)},
+                                      {"second", second},
+                                      {"second_label", label_of(odd)}});
+}
+
+}  // namespace rt::collectives

@@ -1,0 +1,143 @@
+// One rank's end of a group: the steps that every collective is made of, and what happens when one fails.
+//
+// In a step each rank publishes a note and waits for everyone else's. A rank has two sides, each a note and a stage,
+// and uses them in turn. It fills a side before a step; after that step any rank may read or write there until its own
+// next step. Nobody gets two steps ahead, so no side is refilled while it is in use.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <string_view>
+
+#include "collectives/native/layout.hpp"
+#include "shm/native/thread.hpp"
+
+namespace rt::collectives {
+
+// What a call is for. The ranks must pass equal labels, and a mismatch shows them.
+struct Purpose {
+  Collective collective;
+  std::string_view label = {};
+  bool continues = false;  // the last call, as far as counting calls goes
+
+  Signature signature() const;
+};
+
+// The same on all ranks of a group. Neither changes the bits of a direct reduction.
+struct Sizes {
+  size_t stage_bytes;  // a multiple of two cache lines, with at least one line per rank
+  size_t small_bytes;  // up to this, an allreduce takes one step; at most stage_bytes
+};
+
+// The length of the portion that follows the first `done` of `total` bytes.
+inline size_t next_portion(size_t total, size_t done, size_t most) {
+  return done < total ? std::min(most, total - done) : 0;
+}
+
+class Communicator {
+ public:
+  // Takes the seat of `rank`. The group is complete after its first call.
+  Communicator(std::shared_ptr<Mapping> mapping, std::shared_ptr<Roster> roster, int rank, int size, Sizes sizes,
+               double timeout);
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  size_t small_bytes() const { return sizes_.small_bytes; }
+  size_t chunk_bytes() const { return sizes_.stage_bytes; }
+  size_t cell_bytes() const { return cell_bytes_; }  // a stage's room for each rank
+  size_t slot_bytes() const { return sizes_.stage_bytes / 2; }
+  // Pair group-broken, with the exchange in break_group().
+  bool broken() const { return layout_.hall().witness.load(std::memory_order_acquire) != 0; }
+  bool inherited() const { return fork_count() != forks_; }
+
+  // Relaxed: these two settings guard no data.
+  double timeout() const { return timeout_.load(std::memory_order_relaxed); }
+  void set_timeout(double seconds) { timeout_.store(seconds, std::memory_order_relaxed); }
+  bool crowded() const { return crowded_.load(std::memory_order_relaxed); }
+  void set_crowded(bool crowded) { crowded_.store(crowded, std::memory_order_relaxed); }
+
+  // Before a step: where this rank puts what the others will find after it.
+  std::byte* next_stage() const { return layout_.stage(rank_, step_ + 1); }
+  std::byte* outbox(size_t bytes) const { return box(rank_, step_ + 1, bytes); }
+  template <class T>
+  void tell(const T& value) const {
+    static_assert(sizeof(T) <= sizeof(Note::payload));
+    std::memcpy(outbox(sizeof(T)), &value, sizeof(T));
+  }
+
+  void step();
+  // The first step of every call. Unless all ranks pass the same signature, all throw, and stay in step.
+  void agree(const Signature& signature);
+
+  // After a step: what a peer put there before it.
+  std::byte* stage(int peer) const { return layout_.stage(peer, step_); }
+  std::byte* inbox(int peer, size_t bytes) const { return box(peer, step_, bytes); }
+  template <class T>
+  T told(int peer) const {
+    T value;
+    std::memcpy(&value, inbox(peer, sizeof(T)), sizeof(T));
+    return value;
+  }
+
+  // Between two steps, the ranks may use both their stages as slots of the ring. A hop reads what the left neighbour
+  // wrote in its last hop, and writes this rank's next slot.
+  void begin_hop();
+  const std::byte* last_slot(int peer) const { return slot(peer, hops_ - 1); }
+  std::byte* next_slot() const { return slot(rank_, hops_); }
+  void end_hop();
+
+ private:
+  friend class Call;
+  static constexpr uint64_t kSlots = 4;
+  // Just below wrap-around, so that every group and every test passes through it.
+  static constexpr uint64_t kFirstStep = -uint64_t{8};
+
+  std::byte* box(int peer, uint64_t step, size_t bytes) const {
+    return bytes <= sizeof(Note::payload) ? layout_.note(peer, step).payload : layout_.stage(peer, step);
+  }
+  std::byte* slot(int peer, uint64_t hop) const { return layout_.stage(peer, hop) + hop / 2 % 2 * slot_bytes(); }
+  Seat& neighbour(int distance) const { return layout_.seat((rank_ + size_ + distance) % size_); }
+  // Pair note-published, with the store in step().
+  bool arrived(int peer, uint64_t step) const {
+    return layout_.note(peer, step).step.load(std::memory_order_acquire) == step;
+  }
+
+  void enter(const Purpose& purpose);
+  void leave();
+  template <class Ready>
+  void await(Doorbell& bell, uint64_t step, Ready ready);
+  int first_dead_peer() const;
+  void blame_slowest(uint64_t step);
+  void blame(Cause cause, int rank);
+  void break_group(Cause cause);
+  [[noreturn]] void throw_breakage() const;
+  [[noreturn]] void throw_mismatch();
+
+  const std::shared_ptr<Mapping> mapping_;
+  const std::shared_ptr<Roster> roster_;
+  const int rank_, size_;
+  const Sizes sizes_;
+  const size_t cell_bytes_;
+  const Layout layout_;
+  Seat& seat_;
+  const uint32_t forks_ = fork_count();
+  std::atomic<double> timeout_;
+  std::atomic<bool> crowded_{true};
+  std::atomic<bool> in_call_{false};
+  Purpose purpose_{Collective::none};
+  uint64_t step_ = kFirstStep, hops_ = 0, calls_ = 0;
+};
+
+// The scope of one collective call. It refuses a broken group, a forked child and a second thread.
+class Call {
+ public:
+  Call(Communicator& group, const Purpose& purpose) : group_(group) { group.enter(purpose); }
+  ~Call() { group_.leave(); }
+  Call(const Call&) = delete;
+
+ private:
+  Communicator& group_;
+};
+
+}  // namespace rt::collectives

@@ -1,0 +1,98 @@
+// A group's segment: a Hall, then a Seat for each rank, then two Notes for each rank, each with its stage behind it.
+// Zeroed memory is a group that nobody has joined.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "shm/native/roster.hpp"
+#include "shm/native/wait.hpp"
+
+namespace rt::collectives {
+
+inline constexpr int kMaxRanks = 256;
+inline constexpr size_t kLinePair = 2 * kCacheLine;  // processors fetch lines in pairs
+
+enum class Collective : uint8_t {
+  none,
+  init,
+  barrier,
+  allreduce,
+  broadcast,
+  allgather,
+  reduce_scatter,
+  alltoall,
+  split,
+  buffer,
+  exchange,
+  refusal,
+};
+
+enum class Cause : uint8_t { died, late, interrupted, disputed_size };
+
+// Why a group broke, as told by the first rank to notice.
+struct Breakage {
+  Cause cause;
+  Collective collective;
+  uint64_t call;
+  double timeout;
+  bool blamed[kMaxRanks];
+};
+
+struct Hall {
+  alignas(kLinePair) std::atomic<uint32_t> witness;  // 1 + the rank whose Breakage holds; 0 while the group works
+  std::atomic<int32_t> disputed_size;                // set by a process that came to join a group of another size
+  alignas(kLinePair) Doorbell step_done;
+};
+
+struct Seat {
+  alignas(kLinePair) std::atomic<MemberId> member;
+  std::atomic<int32_t> pid;  // only for showing to people
+  Breakage breakage;
+  alignas(kLinePair) std::atomic<uint64_t> calls;  // this and the next are for monitors
+  std::atomic<Collective> inside;
+  alignas(kLinePair) std::atomic<uint64_t> hops;  // around the ring, in all calls so far
+  alignas(kLinePair) Doorbell neighbour_hopped;
+};
+
+// What all ranks must agree on in a call.
+struct Signature {
+  uint64_t count = 0;
+  uint64_t label_hash = 0;
+  Collective collective = Collective::none;
+  uint8_t dtype = 0, op = 0, algorithm = 0;
+
+  bool operator==(const Signature&) const = default;
+};
+
+// One cache line carries a rank's arrival, its signature and a tiny payload.
+struct alignas(kCacheLine) Note {
+  std::atomic<uint64_t> step;
+  Signature signature;
+  alignas(8) std::byte payload[32];
+};
+static_assert(sizeof(Note) == kCacheLine);
+
+class Layout {
+ public:
+  Layout(std::byte* base, int size, size_t stage_bytes)
+      : base_(base), notes_(notes_offset(size)), note_pitch_(note_pitch(stage_bytes)) {}
+
+  static size_t bytes(int size, size_t stage_bytes) { return notes_offset(size) + 2 * size * note_pitch(stage_bytes); }
+
+  Hall& hall() const { return *reinterpret_cast<Hall*>(base_); }
+  Seat& seat(int rank) const { return reinterpret_cast<Seat*>(base_ + sizeof(Hall))[rank]; }
+  Note& note(int rank, uint64_t step) const { return *reinterpret_cast<Note*>(side(rank, step)); }
+  std::byte* stage(int rank, uint64_t step) const { return side(rank, step) + kLinePair; }
+
+ private:
+  static size_t notes_offset(int size) { return sizeof(Hall) + size * sizeof(Seat); }
+  static size_t note_pitch(size_t stage_bytes) { return kLinePair + stage_bytes; }
+  std::byte* side(int rank, uint64_t step) const { return base_ + notes_ + (2 * rank + step % 2) * note_pitch_; }
+
+  std::byte* base_;
+  size_t notes_, note_pitch_;
+};
+
+}  // namespace rt::collectives

@@ -1,0 +1,196 @@
+#include "collectives/native/reduce.hpp"
+
+#include <bit>
+#include <cstring>
+#include <type_traits>
+
+#include "shm/native/half.hpp"
+
+#if defined(__F16C__)
+#include <immintrin.h>
+#endif
+
+namespace rt::collectives::RT_ISA {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr size_t kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr size_t kVectorBytes = 32;
+#else
+constexpr size_t kVectorBytes = 16;
+#endif
+
+template <class T, size_t kLanes>
+struct Lanes {
+  typedef T Vector __attribute__((vector_size(kLanes * sizeof(T))));
+};
+template <class T, size_t kLanes>
+using Vector = typename Lanes<T, kLanes>::Vector;
+
+template <class Item>
+using Partial = std::conditional_t<sizeof(Item) == 2, float, Item>;
+
+template <class T>
+[[gnu::always_inline]] inline T load(const std::byte* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+[[gnu::always_inline]] inline void store(std::byte* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class Item, size_t kLanes>
+[[gnu::always_inline]] inline Vector<Partial<Item>, kLanes> widen(const std::byte* from) {
+  using Wide = Vector<Partial<Item>, kLanes>;
+  if constexpr (sizeof(Item) != 2) {
+    return load<Wide>(from);
+  } else if constexpr (std::is_same_v<Item, BFloat16>) {
+    return (Wide)(__builtin_convertvector(load<Vector<uint16_t, kLanes>>(from), Vector<uint32_t, kLanes>) << 16);
+#if defined(__AVX512F__)
+  } else if constexpr (kLanes == 16) {
+    return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
+#elif defined(__F16C__)
+  } else if constexpr (kLanes == 8) {
+    return _mm256_cvtph_ps(load<__m128i>(from));
+#endif
+  } else {
+    Wide wide = {};
+    for (size_t lane = 0; lane < kLanes; ++lane) wide[lane] = load<Item>(from + 2 * lane).to_float();
+    return wide;
+  }
+}
+
+template <class Item, size_t kLanes>
+[[gnu::always_inline]] inline auto narrow(Vector<Partial<Item>, kLanes> wide) {
+  using Narrow = Vector<uint16_t, kLanes>;
+  if constexpr (sizeof(Item) != 2) {
+    return wide;
+  } else if constexpr (std::is_same_v<Item, BFloat16>) {
+    const auto words = (Vector<uint32_t, kLanes>)wide;
+    const auto rounded = (words + 0x7fff + ((words >> 16) & 1)) >> 16, quiet_nan = (words >> 16) | 0x40;
+    return __builtin_convertvector(wide != wide ? quiet_nan : rounded, Narrow);
+#if defined(__AVX512F__)
+  } else if constexpr (kLanes == 16) {
+    return _mm512_maskz_cvtps_ph(0xffff, wide, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__F16C__)
+  } else if constexpr (kLanes == 8) {
+    return _mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT);
+#endif
+  } else {
+    Narrow bits = {};
+    for (size_t lane = 0; lane < kLanes; ++lane) bits[lane] = Item::from(wide[lane]).bits;
+    return bits;
+  }
+}
+
+// As in NumPy, integers wrap around, and the maximum or minimum of a NaN and anything is NaN.
+template <Op kOp, class T, size_t kLanes>
+[[gnu::always_inline]] inline Vector<T, kLanes> combine(Vector<T, kLanes> a, Vector<T, kLanes> b) {
+  if constexpr (kOp == Op::max) {
+    return a != a ? a : a > b ? a : b;
+  } else if constexpr (kOp == Op::min) {
+    return a != a ? a : a < b ? a : b;
+  } else if constexpr (std::is_signed_v<T> && std::is_integral_v<T>) {
+    using Unsigned = Vector<std::make_unsigned_t<T>, kLanes>;
+    return (Vector<T, kLanes>)(kOp == Op::prod ? (Unsigned)a * (Unsigned)b : (Unsigned)a + (Unsigned)b);
+  } else {
+    return kOp == Op::prod ? a * b : a + b;
+  }
+}
+
+// Folds blocks of kVectors * kLanes elements from `first` on, as long as they fit, and returns where it stopped.
+template <class Item, Op kOp, size_t kLanes, size_t kVectors>
+[[gnu::always_inline]] inline size_t fold_blocks(const Fold& work, size_t first) {
+  using T = Partial<Item>;
+  using Wide = Vector<T, kLanes>;
+  constexpr size_t kItemStep = kLanes * sizeof(Item);
+  for (; first + kVectors * kLanes <= work.count; first += kVectors * kLanes) {
+    const size_t offset = first * sizeof(Item);
+    Wide block[kVectors];
+    for (size_t v = 0; v < kVectors; ++v) {
+      block[v] = work.partial ? load<Wide>(work.partial + first * sizeof(T) + v * sizeof(Wide))
+                              : widen<Item, kLanes>(work.sources[0] + offset + v * kItemStep);
+    }
+    for (int source = work.partial ? 0 : 1; source < work.source_count; ++source) {
+      const std::byte* from = work.sources[source] + offset;
+      for (size_t v = 0; v < kVectors; ++v) {
+        block[v] = combine<kOp, T, kLanes>(block[v], widen<Item, kLanes>(from + v * kItemStep));
+      }
+    }
+    if (work.next_partial) {
+      for (size_t v = 0; v < kVectors; ++v) store(work.next_partial + first * sizeof(T) + v * sizeof(Wide), block[v]);
+      continue;
+    }
+    if constexpr (kOp == Op::sum && std::is_floating_point_v<T>) {
+      if (work.op == Op::mean) {
+        // Multiplying is quicker, and gives the same bits for a power of two.
+        const bool exact = std::has_single_bit(static_cast<unsigned>(work.ranks));
+        const T ranks = work.ranks, reciprocal = 1 / ranks;
+        for (size_t v = 0; v < kVectors; ++v) block[v] = exact ? block[v] * reciprocal : block[v] / ranks;
+      }
+    }
+    for (int target = 0; target < work.target_count; ++target) {
+      std::byte* to = work.targets[target] + offset;
+      for (size_t v = 0; v < kVectors; ++v) store(to + v * kItemStep, narrow<Item, kLanes>(block[v]));
+    }
+  }
+  return first;
+}
+
+// `work` is a copy, so the compiler knows that the stores leave it alone.
+template <class Item, Op kOp>
+void fold_all(const Fold work) {
+  constexpr size_t kLanes = kVectorBytes / sizeof(Partial<Item>);
+  size_t done = fold_blocks<Item, kOp, kLanes, 4>(work, 0);
+  done = fold_blocks<Item, kOp, kLanes, 1>(work, done);
+  fold_blocks<Item, kOp, 1, 1>(work, done);
+}
+
+template <class Item>
+void fold_items(const Fold& work) {
+  switch (work.op) {
+    case Op::sum:
+    case Op::mean:
+      return fold_all<Item, Op::sum>(work);
+    case Op::max:
+      return fold_all<Item, Op::max>(work);
+    case Op::min:
+      return fold_all<Item, Op::min>(work);
+    case Op::prod:
+      return fold_all<Item, Op::prod>(work);
+  }
+}
+
+}  // namespace
+
+void fold(const Fold& work) {
+  switch (work.dtype) {
+    case Dtype::float16:
+      return fold_items<Float16>(work);
+    case Dtype::bfloat16:
+      return fold_items<BFloat16>(work);
+    case Dtype::float32:
+      return fold_items<float>(work);
+    case Dtype::float64:
+      return fold_items<double>(work);
+    case Dtype::int32:
+      return fold_items<int32_t>(work);
+    case Dtype::int64:
+      return fold_items<int64_t>(work);
+  }
+}
+
+void swap_through(std::byte* stage, std::byte* out, const std::byte* in, size_t bytes) {
+  using Bytes = Vector<uint8_t, kVectorBytes>;
+  for (size_t offset = 0; offset < bytes; offset += kVectorBytes) {
+    const Bytes result = load<Bytes>(stage + offset);
+    store(stage + offset, load<Bytes>(in + offset));
+    store(out + offset, result);
+  }
+}
+
+}  // namespace rt::collectives::RT_ISA
