@@ -16,6 +16,8 @@ from ringtable.shm.errors import (
     WorkerFailed,
 )
 from ringtable.shm.job import Job
+from ringtable.shm.queues import Queue
+from ringtable.shm.requests import Request, wait_all, wait_any
 
 __all__ = [
     "CheckpointError",
@@ -25,10 +27,14 @@ __all__ = [
     "NotFound",
     "OutOfSharedMemory",
     "PeerDied",
+    "Queue",
+    "Request",
     "TableFull",
     "Timeout",
     "WorkerFailed",
     "shared_array",
+    "wait_all",
+    "wait_any",
 ]
 
 if _isa := os.environ.get("RINGTABLE_ISA"):

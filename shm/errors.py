@@ -38,7 +38,12 @@ class PeerDied(Error, RuntimeError):
 
 
 class WorkerFailed(Error, RuntimeError):
-    """A launched worker raised, was killed, or exited with a failure. `rank` is the first that did."""
+    """A launched worker raised, was killed, or exited with a failure.
+
+    `rank` is the first that did, and `exit_code` is what a shell would report for it.
+    """
+
+    exit_code = 1
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)

@@ -5,8 +5,15 @@ import numbers
 import time
 from collections.abc import Iterator
 
+from ringtable.shm.errors import explains
+
 DEFAULT_TIMEOUT = 600.0
 _LONGEST_PAUSE = 0.02
+
+
+@explains("bad_timeout")
+def _bad_timeout(timeout: object) -> ValueError:
+    return ValueError(f"timeout must be 0 or more seconds, or None for no limit, not {timeout!r}.")
 
 
 def seconds(timeout: float | None) -> float:
@@ -16,7 +23,7 @@ def seconds(timeout: float | None) -> float:
     if not isinstance(timeout, numbers.Real):
         raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}.")
     if not timeout >= 0:
-        raise ValueError(f"timeout must be 0 or more seconds, or None for no limit, not {timeout!r}.")
+        raise _bad_timeout(timeout)
     return float(timeout)
 
 

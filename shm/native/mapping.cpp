@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <utility>
 
 #include "shm/native/fault.hpp"
 #include "shm/native/wait.hpp"
@@ -69,6 +70,15 @@ size_t free_bytes(int fd) {
 Mapping::Mapping(int fd, size_t offset, bool writable, bool growable)
     : fd_(fcntl(fd, F_DUPFD_CLOEXEC, 0)), offset_(offset), writable_(writable), growable_(growable) {
   if (fd_ < 0) throw_errno("dup");
+}
+
+std::shared_ptr<Mapping> Mapping::unnamed(size_t bytes, bool growable) {
+  const int fd = memfd_create("ringtable", MFD_CLOEXEC);
+  if (fd < 0) throw_errno("memfd_create");
+  const std::unique_ptr<const int, void (*)(const int*)> closer(&fd, [](const int* open) { close(*open); });
+  auto mapping = std::make_shared<Mapping>(fd, 0, true, growable);
+  mapping->grow(bytes);
+  return mapping;
 }
 
 Mapping::~Mapping() {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace rt {
 
@@ -13,6 +14,9 @@ class Mapping {
   Mapping(int fd, size_t offset, bool writable, bool growable);
   ~Mapping();
   Mapping(const Mapping&) = delete;
+
+  // Zeroed memory for this process's own threads.
+  static std::shared_ptr<Mapping> unnamed(size_t bytes, bool growable = false);
 
   // Reserves the first `bytes` of the payload, so that touching them cannot give SIGBUS, and returns its start.
   // Several processes may grow one segment at once. Tell others of the new size only after this returns.

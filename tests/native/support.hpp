@@ -23,23 +23,20 @@
 namespace rt::testing {
 
 // Share the result between threads: ThreadSanitizer only sees a race through one address.
-inline std::shared_ptr<Mapping> make_mapping(size_t bytes, bool growable = false, int fd = -1) {
-  const int file = fd < 0 ? memfd_create("test", MFD_CLOEXEC) : fd;
-  auto mapping = std::make_shared<Mapping>(file, 0, true, growable);
-  mapping->grow(bytes);
-  if (fd < 0) close(file);
-  return mapping;
+inline std::shared_ptr<Mapping> make_mapping(size_t bytes, bool growable = false) {
+  return Mapping::unnamed(bytes, growable);
 }
 
 class Job {
  public:
+  Job() { seats_->grow(Roster::kBytes); }
   ~Job() { close(fd_); }
   // A new process. Destroying the roster is its death.
   std::shared_ptr<Roster> join() const { return std::make_shared<Roster>(seats_, fd_); }
 
  private:
   int fd_ = memfd_create("job", MFD_CLOEXEC);
-  std::shared_ptr<Mapping> seats_ = make_mapping(Roster::kBytes, false, fd_);
+  std::shared_ptr<Mapping> seats_ = std::make_shared<Mapping>(fd_, 0, true, false);
 };
 
 template <class Body>

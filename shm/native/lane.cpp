@@ -1,0 +1,59 @@
+#include "shm/native/lane.hpp"
+
+#include <utility>
+
+namespace rt {
+
+Lane::Lane(size_t slots)
+    : ledger_(Mapping::unnamed(Ledger::bytes(slots)), 0, nullptr, slots),
+      submissions_(Mapping::unnamed(Queue::bytes(slots, sizeof(Ticket))), 0, nullptr, slots, sizeof(Ticket)),
+      work_(slots) {
+  thread_.emplace("rt-lane", [this] { serve(); });
+}
+
+void Lane::post(Ticket ticket, Task task) {
+  work_[ledger_.slot_of(ticket)].task = std::move(task);
+  Deadline deadline = Deadline::never();  // only withdrawn tickets can fill the queue, and the thread skips them
+  submissions_.put_value(ticket, deadline);
+}
+
+void Lane::conclude(Ticket ticket) {
+  const Work work = std::exchange(work_[ledger_.slot_of(ticket)], {});
+  if (work.error) std::rethrow_exception(work.error);
+}
+
+void Lane::stop() {
+  if (born_ != fork_count()) return;  // the queues are the parent's
+  // Pair stop-asked, with serve(): what was posted before is seen.
+  stopping_.store(true, std::memory_order_release);
+  submissions_.filled().ring();
+  thread_.reset();
+}
+
+void Lane::serve() {
+  Queue::Received received;
+  Deadline deadline = Deadline::never();
+  for (;;) {
+    bool got = false;
+    const auto ready = [&] {
+      // Pair stop-asked, with stop().
+      const bool stopping = stopping_.load(std::memory_order_acquire);
+      return (got = submissions_.try_get(1, received)) || stopping;
+    };
+    wait_until(submissions_.filled(), ready, deadline);
+    if (!got) return;
+    const Ticket ticket = received.as<Ticket>(0);
+    if (!ledger_.claim(ticket)) continue;
+    Work& work = work_[ledger_.slot_of(ticket)];
+    set_stop_flag(&stopping_);
+    try {
+      work.task.run();
+    } catch (...) {
+      work.error = std::current_exception();
+    }
+    set_stop_flag(nullptr);
+    ledger_.finish(ticket);
+  }
+}
+
+}  // namespace rt

@@ -1,0 +1,41 @@
+// A thread that runs tasks in the order of posting, and never needs the GIL.
+#pragma once
+
+#include <exception>
+#include <optional>
+
+#include "shm/native/ledger.hpp"
+#include "shm/native/task.hpp"
+#include "shm/native/thread.hpp"
+
+namespace rt {
+
+class Lane {
+ public:
+  explicit Lane(size_t slots);
+  ~Lane() { stop(); }
+
+  Ledger& ledger() { return ledger_; }
+  void post(Ticket ticket, Task task);
+  // Drops the task of a finished or withdrawn ticket, and throws what it threw.
+  void conclude(Ticket ticket);
+  // Returns when the thread has ended. Tasks still run, but fail where they would have to sleep.
+  void stop();
+
+ private:
+  struct Work {
+    Task task;
+    std::exception_ptr error;
+  };
+
+  void serve();
+
+  Ledger ledger_;
+  Queue submissions_;
+  std::vector<Work> work_;
+  std::atomic<bool> stopping_{false};
+  const uint32_t born_ = fork_count();
+  std::optional<Thread> thread_;
+};
+
+}  // namespace rt

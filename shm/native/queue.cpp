@@ -1,0 +1,210 @@
+#include "shm/native/queue.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "shm/native/fault.hpp"
+
+namespace rt {
+namespace {
+
+constexpr uint32_t kMaxRacks = 255;  // numbered from 1
+constexpr int kTriesBeforeNewRack = 4;
+constexpr uint64_t kBatchGoesOn = uint64_t{1} << 63;  // in a slot's first word, beside the item's length
+
+// A cell and the head each hold a position and a rack. 56 bits last 22 years at 100 million items a second.
+uint64_t pack(uint64_t position, uint32_t rack) { return position << 8 | rack; }
+uint64_t position_of(uint64_t word) { return word >> 8; }
+uint32_t rack_of(uint64_t word) { return word & 0xff; }
+
+size_t words_for(size_t bytes) { return (bytes + 7) / 8; }
+size_t whole_lines(size_t bytes) { return (bytes + kCacheLine - 1) / kCacheLine * kCacheLine; }
+
+// Relaxed atomics, because a consumer that has fallen behind may read a slot while it is rewritten. Its exchange of
+// the head then fails, and it throws the copy away.
+void write_slot(std::atomic<uint64_t>* slot, std::string_view item, bool last) {
+  slot++->store(item.size() | (last ? 0 : kBatchGoesOn), std::memory_order_relaxed);
+  uint64_t word = 0;
+  for (; item.size() >= sizeof word; item.remove_prefix(sizeof word)) {
+    std::memcpy(&word, item.data(), sizeof word);
+    slot++->store(word, std::memory_order_relaxed);
+  }
+  if (item.copy(reinterpret_cast<char*>(&word), sizeof word)) slot->store(word, std::memory_order_relaxed);
+}
+
+}  // namespace
+
+struct Queue::Shared {
+  alignas(kCacheLine) Word head;       // the next position to get, and its rack if that is inside a batch
+  alignas(kCacheLine) Word tail_hint;  // the end of some batch
+  alignas(kCacheLine) Doorbell filled;
+  alignas(kCacheLine) Doorbell drained;
+  alignas(kCacheLine) std::atomic<uint32_t> racks_in_use;  // a hint
+  struct alignas(kCacheLine) {
+    std::atomic<MemberId> member;
+  } tenants[kMaxRacks + 1];
+};
+
+// The sole right to write one rack, for the length of one put.
+class Queue::Lease {
+ public:
+  explicit Lease(Queue& queue) : queue_(queue), self_(queue.roster_ ? queue.roster_->self() : 1) {
+    // Relaxed: both are hints, and the exchange in take() decides.
+    if (take(queue.usual_rack_.load(std::memory_order_relaxed))) return;
+    for (int attempt = 0; attempt < kTriesBeforeNewRack; ++attempt) {
+      if (take_any(queue.shared_->racks_in_use.load(std::memory_order_relaxed))) return;
+      sched_yield();
+    }
+    take_any(kMaxRacks);
+  }
+
+  ~Lease() {
+    // Pair rack-returned, with take().
+    if (rack) queue_.shared_->tenants[rack].member.store(0, std::memory_order_release);
+  }
+
+  uint32_t rack = 0;  // 0: none could be had
+
+ private:
+  bool take(uint32_t wanted) {
+    std::atomic<MemberId>& tenant = queue_.shared_->tenants[wanted].member;
+    MemberId last = tenant.load(std::memory_order_relaxed);
+    if (last && !(queue_.roster_ && queue_.roster_->gone(last))) return false;
+    // Pair rack-returned, with the destructor: we see every batch that earlier tenants committed.
+    if (!tenant.compare_exchange_strong(last, self_, std::memory_order_acquire)) return false;
+    rack = wanted;
+    return true;
+  }
+
+  bool take_any(uint32_t highest) {
+    for (uint32_t wanted = 1; wanted <= std::min(highest, kMaxRacks); ++wanted) {
+      try {
+        queue_.mapping_->grow(queue_.rack_end(wanted));
+      } catch (const Fault&) {
+        return false;  // with no memory for another rack, the put waits for one that exists
+      }
+      if (!take(wanted)) continue;
+      queue_.usual_rack_.store(wanted, std::memory_order_relaxed);
+      std::atomic<uint32_t>& in_use = queue_.shared_->racks_in_use;
+      if (in_use.load(std::memory_order_relaxed) < wanted) in_use.store(wanted, std::memory_order_relaxed);
+      return true;
+    }
+    return false;
+  }
+
+  Queue& queue_;
+  const MemberId self_;
+};
+
+size_t Queue::bytes(size_t capacity, size_t item_size) {
+  return sizeof(Shared) + whole_lines(capacity * sizeof(Word)) + capacity * (1 + words_for(item_size)) * sizeof(Word);
+}
+
+Queue::Queue(std::shared_ptr<Mapping> mapping, size_t offset, std::shared_ptr<Roster> roster, size_t capacity,
+             size_t item_size)
+    : mapping_(std::move(mapping)),
+      roster_(std::move(roster)),
+      capacity_(capacity),
+      item_size_(item_size),
+      slot_words_(1 + words_for(item_size)),
+      first_rack_(offset + sizeof(Shared) + whole_lines(capacity * sizeof(Word))),
+      shared_(reinterpret_cast<Shared*>(mapping_->cover(rack_end(1)) + offset)),
+      cells_(reinterpret_cast<Word*>(shared_ + 1)) {}
+
+Queue::Word* Queue::slot(uint32_t rack, uint64_t position) const {
+  return reinterpret_cast<Word*>(mapping_->cover(rack_end(rack)) + rack_end(rack - 1)) +
+         position % capacity_ * slot_words_;
+}
+
+std::pair<uint64_t, uint64_t> Queue::find_tail() const {
+  // Pair hint-stored, with try_put(): the batches before the hint are visible.
+  for (uint64_t tail = shared_->tail_hint.load(std::memory_order_acquire);;) {
+    // Pair batch-committed, with try_put().
+    const uint64_t cell = cells_[tail % capacity_].load(std::memory_order_acquire);
+    if (position_of(cell) <= tail) return {tail, cell};
+    tail = position_of(cell);
+  }
+}
+
+bool Queue::has_room(uint64_t end) {
+  // Pair slots-read, with try_get(), passed on to this process's other threads through known_head_.
+  if (end <= known_head_.load(std::memory_order_acquire) + capacity_) return true;
+  const uint64_t head = total_got();
+  known_head_.store(head, std::memory_order_release);
+  return end <= head + capacity_;
+}
+
+bool Queue::try_put(Items items) {
+  if (items.size() > capacity_) throw Fault("queue_batch_too_long", {{"count", items.size()}, {"limit", capacity_}});
+  for (const std::string_view& item : items) {
+    if (item.size() > item_size_) throw Fault("queue_item_too_long", {{"length", item.size()}, {"limit", item_size_}});
+  }
+  if (items.empty()) return true;
+  {
+    // The tail is found under the lease, so every item that the rack already holds lies before it.
+    const Lease lease(*this);
+    for (;;) {
+      auto [tail, cell] = find_tail();
+      const uint64_t end = tail + items.size();
+      if (!lease.rack || !has_room(end)) return false;
+      for (size_t index = 0; index < items.size(); ++index) {
+        write_slot(slot(lease.rack, tail + index), items[index], index + 1 == items.size());
+      }
+      // Pair batch-committed, with try_get() and find_tail(). A death before this line has put nothing.
+      if (!cells_[tail % capacity_].compare_exchange_strong(cell, pack(end, lease.rack))) continue;
+      // Pair hint-stored, with find_tail().
+      shared_->tail_hint.store(end, std::memory_order_release);
+      break;
+    }
+  }
+  shared_->filled.ring_after_fence();
+  return true;
+}
+
+bool Queue::try_get(size_t most, Received& received) {
+  for (;;) {
+    // Pair slots-read, with the exchange below: it passes on the batch that another consumer began.
+    uint64_t head = shared_->head.load(std::memory_order_acquire);
+    uint64_t position = position_of(head);
+    uint32_t rack = rack_of(head);
+    size_t used = 0;
+    received.items_.clear();
+    for (; received.size() < std::min(most, capacity_); ++position) {
+      if (!rack) {
+        // Pair batch-committed, with try_put(): the batch's slots are written.
+        const uint64_t cell = cells_[position % capacity_].load(std::memory_order_acquire);
+        if (position_of(cell) <= position) break;
+        rack = rack_of(cell);
+      }
+      const Word* source = slot(rack, position);
+      const uint64_t first = source++->load(std::memory_order_relaxed);
+      const size_t length = std::min<size_t>(first & ~kBatchGoesOn, item_size_), words = words_for(length);
+      if (received.words_.size() < used + words) received.words_.resize(2 * (used + words));
+      uint64_t* target = received.words_.data() + used;
+      for (size_t word = 0; word < words; ++word) target[word] = source[word].load(std::memory_order_relaxed);
+      received.items_.emplace_back(used, length);
+      used += words;
+      if (!(first & kBatchGoesOn)) rack = 0;
+    }
+    if (received.items_.empty()) return false;
+    // Pair slots-read, with total_got(): producers reuse the slots only after this.
+    if (shared_->head.compare_exchange_strong(head, pack(position, rack))) break;
+  }
+  shared_->drained.ring_after_fence();
+  return true;
+}
+
+uint64_t Queue::total_put() const { return find_tail().first; }
+
+// Pair slots-read, with try_get().
+uint64_t Queue::total_got() const { return position_of(shared_->head.load(std::memory_order_acquire)); }
+
+size_t Queue::size() const {
+  const uint64_t got = total_got();
+  return std::min<uint64_t>(total_put() - got, capacity_);
+}
+
+Doorbell& Queue::filled() { return shared_->filled; }
+Doorbell& Queue::drained() { return shared_->drained; }
+
+}  // namespace rt
