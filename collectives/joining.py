@@ -1,5 +1,6 @@
 """How a process finds its group: from the launcher's variables, from torchrun's or mpirun's, by hand, or alone."""
 
+import contextlib
 import os
 import secrets
 import threading
@@ -12,6 +13,7 @@ from ringtable.collectives.batching import whole_number
 from ringtable.collectives.group import Group
 from ringtable.collectives.messages import size_disputed
 from ringtable.shm.current import set_current_job
+from ringtable.shm.errors import NotFound
 from ringtable.shm.job import JobLike, job_name
 from ringtable.shm.segment import Segment
 from ringtable.shm.waiting import DEFAULT_TIMEOUT, seconds
@@ -111,10 +113,22 @@ def _still_serves(group: Group, rank: int | None, size: int | None, job: JobLike
     )
 
 
-def _checked_seat(rank: int, size: int) -> tuple[int, int]:
-    rank, size = whole_number("rank", rank, least=0), whole_number("size", size, least=1)
+def check_size(size: int) -> int:
+    size = whole_number("size", size, least=1)
     if size > _native.MAX_RANKS:
         raise ValueError(f"A group holds at most {_native.MAX_RANKS} ranks, not {size}. Use fewer processes.")
+    return size
+
+
+def remove_groups_of_launch(job: str, launch: str) -> None:
+    """Free what the ended ranks of a launch have left, also of a group that some never joined."""
+    with contextlib.suppress(NotFound):
+        Segment.attach(job, segments.KIND, f"world-{launch}").unlink()
+    segments.remove_dead_groups(job)
+
+
+def _checked_seat(rank: int, size: int) -> tuple[int, int]:
+    rank, size = whole_number("rank", rank, least=0), check_size(size)
     if rank >= size:
         raise ValueError(f"rank must be from 0 to {size - 1} in a group of {size}, not {rank}.")
     return rank, size

@@ -1,0 +1,30 @@
+"""Dividing this process's cores among ranks."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+THREAD_VARIABLES = ("RINGTABLE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def _place(cpu: int) -> tuple[int, ...]:
+    topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+    parts = [topology / "physical_package_id", topology / "core_id"]
+    return (*(int(part.read_text()) for part in parts if part.exists()), cpu)
+
+
+def divide_cores(ranks: int) -> list[list[int]]:
+    """Each rank's CPUs, with the threads of a core and the cores of a socket kept together.
+
+    Ranks that outnumber the CPUs all get every one, for the scheduler to share out.
+    """
+    cpus = sorted(os.sched_getaffinity(0), key=_place)
+    return [cpus] * ranks if ranks > len(cpus) else [share.tolist() for share in np.array_split(cpus, ranks)]
+
+
+def thread_limits(ranks: int) -> dict[str, str]:
+    """Variables that keep each rank's thread pools within its share. The user's own settings hold."""
+    share = max(1, len(os.sched_getaffinity(0)) // ranks)
+    count = os.environ.get("OMP_NUM_THREADS", "")
+    return {name: count if count.isdecimal() else str(share) for name in THREAD_VARIABLES if name not in os.environ}

@@ -1,0 +1,119 @@
+"""Running attempts: start the ranks, find the first cause of a failure, end them, and start again if allowed."""
+
+import contextlib
+import logging
+import math
+import operator
+import pickle
+import secrets
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing import connection
+from typing import Any
+
+from ringtable.collectives.joining import check_size, remove_groups_of_launch
+from ringtable.launcher.cores import divide_cores, thread_limits
+from ringtable.launcher.report import Failure, Success
+from ringtable.launcher.worker import Worker
+from ringtable.shm.errors import WorkerFailed
+from ringtable.shm.job import Job, JobLike
+from ringtable.shm.waiting import seconds
+
+_WAIT_FOR_CAUSE = 1.0  # after a rank reports only that a peer failed
+_GRACE = 1.0  # between SIGTERM and SIGKILL
+
+
+def supervise(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    ranks: int,
+    *,
+    job: JobLike,
+    timeout: float | None,
+    max_restarts: int,
+) -> list[Any]:
+    """Call `function(*args)` in each rank, and return the results."""
+    check_size(ranks)
+    if operator.index(max_restarts) < 0:
+        raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}.")
+    variables = {
+        **thread_limits(ranks),
+        **dict.fromkeys(["RINGTABLE_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks)),
+        "RINGTABLE_TIMEOUT": str(seconds(timeout)),
+        "RINGTABLE_JOB": Job(job).name,
+    }
+    attempt = 0
+    with _exit_on_termination():
+        while True:
+            try:
+                return _attempt((function, args), ranks, {**variables, "RINGTABLE_ATTEMPT": str(attempt)})
+            except WorkerFailed as failure:
+                if attempt == max_restarts:
+                    raise
+                attempt += 1
+                logging.getLogger("ringtable").warning("%s\nRestart %d of %d.", failure, attempt, max_restarts)
+
+
+def _attempt(call: object, ranks: int, variables: dict[str, str]) -> list[Any]:
+    launch = secrets.token_hex(8)
+    workers: list[Worker] = []
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(remove_groups_of_launch, variables["RINGTABLE_JOB"], launch)
+        cleanup.callback(_end, workers)
+        for rank, cpus in enumerate(divide_cores(ranks)):
+            identity = dict.fromkeys(["RINGTABLE_RANK", "RANK", "LOCAL_RANK"], str(rank))
+            workers.append(Worker(rank, call, {**variables, **identity, "RINGTABLE_LAUNCH": launch}, cpus))
+        _watch(workers, lambda: bool(_failures(workers)), math.inf)
+        _watch(workers, lambda: any(not failure.secondary for failure, _ in _failures(workers)), _WAIT_FOR_CAUSE)
+        if failures := _failures(workers):
+            first, rank = min(failures, key=lambda entry: (entry[0].secondary, entry[0].time))
+            error = WorkerFailed(f"rank {rank} {first.description}", rank)
+            error.exit_code = first.exit_code
+            raise error
+        return [pickle.loads(worker.report.pickled) for worker in workers if isinstance(worker.report, Success)]
+
+
+def _failures(workers: list[Worker]) -> list[tuple[Failure, int]]:
+    return [(worker.report, worker.rank) for worker in workers if isinstance(worker.report, Failure)]
+
+
+def _watch(workers: list[Worker], enough: Callable[[], bool], timeout: float) -> None:
+    """Follow the workers until `enough()`, or all have exited, or the time is up."""
+    deadline = time.monotonic() + timeout
+    while not enough() and (left := deadline - time.monotonic()) > 0:
+        owners = {event: worker for worker in workers for event in worker.events()}
+        if not owners:
+            return
+        for event in connection.wait(list(owners), None if math.isinf(left) else left):
+            owners[int(event)].refresh()  # type: ignore[arg-type]
+
+
+def _end(workers: list[Worker]) -> None:
+    try:
+        # A rank that has reported a failure is on its way out, running its own clean-up.
+        for worker in workers:
+            if not isinstance(worker.report, Failure):
+                worker.terminate()
+        _watch(workers, lambda: False, _GRACE)
+    finally:
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.close()
+
+
+@contextlib.contextmanager
+def _exit_on_termination() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into an ordinary exit, which gives workers their grace and removes the job."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if in_main_thread and signal.getsignal(n) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)

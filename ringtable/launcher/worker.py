@@ -1,0 +1,170 @@
+"""One worker process, from both sides.
+
+The call and the report travel in files in memory, so neither side can block on the other. The lifeline is a pipe
+that only the launcher can write: when that end closes, even by SIGKILL, the kernel kills the worker's process group.
+That needs no code in the worker, so it holds while the worker starts, too.
+"""
+
+import contextlib
+import fcntl
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing import reduction
+from multiprocessing.connection import Connection
+from typing import IO, Any
+
+from ringtable.launcher.report import Failure, Success
+
+_REAP_TIMEOUT = 30.0
+_starting = threading.Lock()
+_lifelines: set[Connection] = set()
+
+
+def _memory_file(name: str) -> IO[bytes]:
+    return open(os.memfd_create(f"ringtable-{name}"), "w+b")
+
+
+class _Passed:
+    """Arrives in the worker as an open file. `content` is pickled at the spawn, as multiprocessing's locks require."""
+
+    def __init__(self, file: IO[bytes], content: object = None) -> None:
+        self.file, self.content = file, content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.content is not None:
+            try:
+                reduction.dump(self.content, self.file)
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise TypeError(
+                    f"The function or its arguments cannot be sent to a worker: {error}. "
+                    "Define the function at the top level of a module, and pass arguments that pickle."
+                ) from None
+            self.file.seek(0)
+        return _receive, (reduction.DupFd(self.file.fileno()),)
+
+
+def _receive(passed: Any) -> IO[bytes]:
+    return open(passed.detach(), "r+b")
+
+
+@contextlib.contextmanager
+def _inherited(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for children alone: putenv leaves os.environ, which other threads read, as it is."""
+    with _starting:
+        try:
+            for name, value in variables.items():
+                os.putenv(name, value)
+            yield
+        finally:
+            for name in variables:
+                if name in os.environ:
+                    os.putenv(name, os.environ[name])
+                else:
+                    os.unsetenv(name)
+
+
+class Worker:
+    """The launcher's side. `close` ends the process and whatever it started."""
+
+    def __init__(self, rank: int, call: object, variables: Mapping[str, str], cpus: list[int]) -> None:
+        self.rank = rank
+        self.report: Success | Failure | None = None
+        self.exited = False
+        with contextlib.ExitStack() as resources, _memory_file("call") as call_file:
+            self._report_file = resources.enter_context(_memory_file("report"))
+            self._notices, notice = map(resources.enter_context, multiprocessing.Pipe(duplex=False))
+            tether, self._lifeline = map(resources.enter_context, multiprocessing.Pipe(duplex=False))
+            _lifelines.add(self._lifeline)
+            resources.callback(_lifelines.discard, self._lifeline)
+            self._process = multiprocessing.get_context("spawn").Process(
+                target=_work,
+                args=(_Passed(call_file, call), _Passed(self._report_file), notice, tether),
+                name=f"rank-{rank}",
+            )
+            fcntl.fcntl(tether, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(tether, fcntl.F_SETFL, os.O_ASYNC)
+            with _inherited(variables):
+                self._process.start()
+            self._pid = self._process.pid or 0
+            fcntl.fcntl(tether, fcntl.F_SETOWN, self._pid)
+            os.sched_setaffinity(self._pid, cpus)
+            # Unlike multiprocessing's sentinel, this fires while a forked child of the worker lives on.
+            self._pidfd = os.pidfd_open(self._pid)
+            resources.callback(os.close, self._pidfd)
+            self._resources = resources.pop_all()
+
+    def events(self) -> list[int]:
+        """Descriptors that become readable when `refresh` has something to learn."""
+        return [] if self.exited else [self._pidfd, self._notices.fileno()]
+
+    def refresh(self) -> None:
+        code = self._process.exitcode  # first: a report is complete before the exit
+        if self._notices.poll():
+            self._notices.recv_bytes()
+            self._report_file.seek(0)
+            self.report = pickle.load(self._report_file)
+        if code is not None and not self.exited:
+            self.exited = True
+            if self.report is None or (code != 0 and isinstance(self.report, Success)):
+                self.report = Failure.ended(code)
+
+    def terminate(self) -> None:
+        if self._process.exitcode is None:  # not reaped, so the pid is still ours
+            try:
+                os.killpg(self._pid, signal.SIGTERM)
+            except ProcessLookupError:  # it has no group of its own until it has started
+                self._process.terminate()
+
+    def kill(self) -> None:
+        self._lifeline.close()
+        self._process.kill()
+
+    def close(self) -> None:
+        with self._resources:
+            self.kill()
+            if multiprocessing.connection.wait([self._pidfd], _REAP_TIMEOUT):
+                self._process.join()
+                self._process.close()
+
+
+def _work(call_file: IO[bytes], report_file: IO[bytes], notice: Connection, tether: Connection) -> None:
+    # Its own group takes in its children, and keeps the terminal's Ctrl-C for the launcher.
+    os.setpgid(0, 0)
+    fcntl.fcntl(tether, fcntl.F_SETOWN, -os.getpid())
+    if tether.poll():
+        return  # the launcher died before it could tie the lifeline
+    os.dup(tether.fileno())  # stays open through the interpreter's shutdown
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(line_buffering=True)  # a rank that is ended keeps what it printed
+    pid = os.getpid()
+    report: Success | Failure
+    try:
+        function: Callable[..., object]
+        with call_file:
+            function, args = pickle.load(call_file)
+        report = Success.of(function(*args))
+    except BaseException as error:
+        if os.getpid() != pid:
+            raise
+        finished = isinstance(error, SystemExit) and error.code in (None, 0)
+        report = Success.of(None) if finished else Failure.raised(error)
+    if os.getpid() != pid:
+        return  # a forked child does not speak for its parent
+    with report_file:
+        pickle.dump(report, report_file, pickle.HIGHEST_PROTOCOL)
+    notice.send_bytes(b"")
+    if isinstance(report, Failure):
+        sys.exit(report.exit_code)
+
+
+def _drop_lifelines_in_child() -> None:
+    while _lifelines:
+        _lifelines.pop().close()
+
+
+os.register_at_fork(after_in_child=_drop_lifelines_in_child)

@@ -1,0 +1,115 @@
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import ringtable as rt
+from ringtable.shm import names
+from tests import support
+
+
+def identify(group, offset):
+    total = group.zeros(3, "int64")
+    total += group.rank + offset
+    return group.rank, group.size, group.allreduce(total), os.sched_getaffinity(0), os.environ["RINGTABLE_THREADS"]
+
+
+def test_results_come_in_rank_order_and_cores_are_divided(job, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    cores = os.sched_getaffinity(0)
+
+    first, second = rt.launch(identify, 2, args=(10,))
+
+    assert (first[:2], second[:2]) == ((0, 2), (1, 2))
+    np.testing.assert_array_equal([first[2], second[2]], np.full((2, 3), 21))
+    assert first[3] | second[3] == cores and (len(cores) == 1 or not first[3] & second[3])
+    assert first[4] == str(max(1, len(cores) // 2)) and "RINGTABLE_RANK" not in os.environ
+    assert support.files_of(job) == [names.anchor_file(names.job_prefix(job))]
+
+
+def fail(group, how):
+    if group.rank == 0:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    group.barrier()
+    if group.rank == 2:
+        {"raise": lambda: 1 / 0, "signal": lambda: signal.raise_signal(signal.SIGKILL), "exit": lambda: os._exit(7)}[
+            how
+        ]()
+    if group.rank == 0:
+        time.sleep(support.DEADLINE)
+    group.barrier()
+
+
+@pytest.mark.parametrize(
+    ("how", "message"), [("raise", "ZeroDivisionError.*in fail"), ("signal", "SIGKILL"), ("exit", "code 7")]
+)
+def test_the_first_cause_is_reported_and_a_rank_that_ignores_sigterm_ends(job, how, message):
+    start = time.monotonic()
+    with pytest.raises(rt.WorkerFailed, match=f"(?s)^rank 2 .*{message}") as failure:
+        rt.launch(fail, 3, args=(how,))
+    assert failure.value.rank == 2 and time.monotonic() - start < support.DEADLINE / 2
+    assert len(support.files_of(job)) == 1
+
+
+def die_twice(group):
+    attempts = rt.shared_array("attempts", (3, group.size), "int64")
+    attempts[group.attempt, group.rank] = os.getpid()
+    group.barrier()
+    if group.rank == 1 and group.attempt < 2:
+        signal.raise_signal(signal.SIGKILL)
+    group.barrier()
+    return group.attempt, len(np.unique(attempts[attempts > 0]))
+
+
+def test_a_restart_replaces_all_ranks_and_keeps_shared_memory(job, caplog):
+    assert rt.launch(die_twice, 2, max_restarts=2) == [(2, 6), (2, 6)]
+    assert "Restart 2 of 2" in caplog.text
+
+
+def test_the_failure_is_raised_once_restarts_are_used_up(job):
+    with pytest.raises(rt.WorkerFailed, match="SIGKILL"):
+        rt.launch(die_twice, 2, max_restarts=1)
+
+
+def be_late(group):
+    if group.rank == 1:
+        time.sleep(support.DEADLINE)
+    group.barrier()
+
+
+def test_timeout_bounds_a_collective(job):
+    with pytest.raises(rt.WorkerFailed, match=r"Timeout.*rank 1"):
+        rt.launch(be_late, 2, timeout=0.2)
+
+
+def test_bad_arguments_are_named(job):
+    for arguments, options, error, message in [
+        ((be_late, 0), {}, ValueError, "not 0"),
+        ((be_late, 10**6), {}, ValueError, "at most"),
+        ((2, be_late), {}, TypeError, "not a function"),
+        ((lambda group: 0, 1), {}, TypeError, "top level"),
+        ((be_late, 1), {"max_restarts": -1}, ValueError, "max_restarts"),
+    ]:
+        with pytest.raises(error, match=message):
+            rt.launch(*arguments, **options)
+
+
+def wait_for_flag(group, flags):
+    flags[0] = 1
+    support.eventually(lambda: flags[1])
+    return "done"
+
+
+def test_workers_outlive_other_threads_of_the_launcher(job):
+    flags, results = rt.shared_array("flags", 2, "int8"), []
+    thread = threading.Thread(target=lambda: results.extend(rt.launch(wait_for_flag, 1, args=(flags,))))
+    starter = threading.Thread(target=thread.start)
+    starter.start()
+    starter.join(support.DEADLINE)
+    support.eventually(lambda: flags[0])
+    flags[1] = 1
+    thread.join(support.DEADLINE)
+    assert results == ["done"]

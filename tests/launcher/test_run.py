@@ -1,0 +1,80 @@
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import ringtable as rt
+from tests import support
+
+SUM = """
+import sys, numpy as np, ringtable as rt
+group = rt.init()
+total = group.allreduce(np.array([group.rank + 1]))
+if group.rank == 0:
+    print(total[0], sys.argv[1:], __name__)
+"""
+
+SLEEP = """
+import os, subprocess, sys, time, ringtable as rt
+child = subprocess.Popen(["sleep", "60"])
+group = rt.init()
+os.write(1, f"{os.getpid()} {child.pid}\\n".encode())
+time.sleep(60)
+"""
+
+
+def script(tmp_path, text):
+    path = tmp_path / "a script.py"
+    path.write_text(text)
+    return path
+
+
+def run_command(job, path):
+    return [sys.executable, "-m", "ringtable", "run", "-n", 2, "--job", job, path]
+
+
+def test_one_script_runs_under_the_launcher_and_alone(tmp_path):
+    path = script(tmp_path, SUM)
+    launched = support.run_cli("run", "-n", 3, path, "-n", "two words")
+    alone = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=support.DEADLINE)
+    assert (launched.stdout, launched.stderr) == ("6 ['-n', 'two words'] __main__\n", "")
+    assert (alone.stdout, alone.stderr) == ("1 [] __main__\n", "")
+
+
+def test_the_failing_rank_is_shown_first_and_alone(tmp_path):
+    text = "import ringtable as rt\ngroup = rt.init()\nassert group.rank != 1, 'bad batch'\ngroup.barrier()"
+    result = support.run_cli("run", "-n", 3, script(tmp_path, text))
+    assert result.returncode == 1 and result.stderr.startswith("Error: rank 1 raised AssertionError: bad batch")
+    assert "line 3" in result.stderr and "PeerDied" not in result.stderr
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_no_worker_or_grandchild_outlives_the_launcher(job, children, tmp_path, number, code):
+    launcher = children.program(run_command(job, script(tmp_path, SLEEP)))
+    pids = [int(pid) for _ in range(2) for pid in support.read_line(launcher).split()]
+
+    launcher.send_signal(number)
+
+    assert launcher.wait(support.DEADLINE) == code
+    support.eventually(lambda: not any(map(support.running, pids)), timeout=10)
+    if number == signal.SIGKILL:
+        rt.Job(f"{job}-next").close()
+    assert support.files_of(job) == []
+
+
+@pytest.mark.parametrize("delay", [0, 0.02, 0.1])
+def test_a_launcher_killed_while_workers_start_leaves_none(job, children, tmp_path, delay):
+    launcher = children.program(run_command(job, script(tmp_path, SLEEP)))
+    listing = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children")
+    support.eventually(lambda: len(listing.read_text().split()) >= 2)  # one is multiprocessing's resource tracker
+    time.sleep(delay)
+    launcher.send_signal(signal.SIGSTOP)
+    pids = listing.read_text().split()
+
+    launcher.kill()
+
+    support.eventually(lambda: not any(map(support.running, pids)), timeout=20)
+    rt.Job(f"{job}-next").close()
