@@ -1,5 +1,6 @@
 """Taking arrays from other libraries without a copy."""
 
+import re
 import sys
 from typing import Any
 
@@ -8,11 +9,28 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_DLPACK_GPU = (2, 13)  # CUDA memory, plain and managed
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """Like `np.dtype`, and sure to know the name "bfloat16"."""
     return np.dtype(dtype)
+
+
+def gpu_index(device: object) -> int | None:
+    """The number in a device such as "cuda:1", or None for "cpu"."""
+    found = re.fullmatch(r"cpu|cuda(?::([0-9]+))?", str(device))
+    if not found:
+        raise ValueError(f"device must be 'cpu' or like 'cuda:0', not {device!r}.")
+    return None if found[0] == "cpu" else int(found[1] or 0)
+
+
+def on_gpu(array: Any) -> bool:
+    """Whether this is an array in CUDA memory. Asking loads no library."""
+    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
+        return False
+    is_cuda: bool | None = getattr(array, "is_cuda", None)  # torch's quick answer
+    return array.__dlpack_device__()[0] in _DLPACK_GPU if is_cuda is None else is_cuda
 
 
 def as_numpy(array: Any) -> NDArray[Any]:
