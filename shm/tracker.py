@@ -50,8 +50,8 @@ class Outcome:
 class Tracker:
     """Issues requests on a ledger and ends each exactly once. Any thread may call it.
 
-    `conclude(ticket)` frees what the sender keeps for a finished or withdrawn ticket, and raises the request's error.
-    `abandoned()` makes the error for requests whose executor has died.
+    `conclude(ticket)` frees what the sender keeps for a finished or withdrawn ticket, and raises the request's error;
+    after Ctrl-C it is called again. `abandoned()` makes the error for requests whose executor has died.
     """
 
     def __init__(
@@ -91,12 +91,9 @@ class Tracker:
     def withdraw(self, outcome: Outcome) -> bool:
         self._refuse_child()
         with self._lock:
-            if outcome.ticket not in self.pending or not self._ledger.withdraw(outcome.ticket):
-                return False
-            self._conclude(outcome.ticket)
-            outcome.seen = True
-            self.pending.pop(outcome.ticket).end(CancelledError(f"Request {outcome.id} was cancelled."))
-            return True
+            withdrawn = not outcome.done and self._ledger.withdraw(outcome.ticket)
+            self._collect()
+            return withdrawn
 
     def wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
         """Collect completions until `condition`, which runs under the lock, holds. False at the deadline."""
@@ -121,6 +118,9 @@ class Tracker:
             if outcome := self.pending.get(ticket):
                 try:
                     self._conclude(ticket)
+                    if self._ledger.withdrawn(ticket):
+                        outcome.seen = True
+                        raise CancelledError(f"Request {outcome.id} was cancelled.")
                 except Exception as error:
                     outcome.end(error.with_traceback(None))
                 else:

@@ -15,6 +15,7 @@ RT_BINDINGS(module) {
       .def("slot_of", &Ledger::slot_of)
       .def("open", &Ledger::open)
       .def("withdraw", &Ledger::withdraw)
+      .def("withdrawn", &Ledger::withdrawn)
       .def("collect", &Ledger::collect)
       .def("close", &Ledger::close)
       .def("collected", &Ledger::collected)

@@ -12,14 +12,15 @@ Lane::Lane(size_t slots)
 }
 
 void Lane::post(Ticket ticket, Task task) {
-  work_[ledger_.slot_of(ticket)].task = std::move(task);
+  work_[ledger_.slot_of(ticket)] = {std::move(task), nullptr};
   Deadline deadline = Deadline::never();  // only withdrawn tickets can fill the queue, and the thread skips them
   submissions_.put_value(ticket, deadline);
 }
 
 void Lane::conclude(Ticket ticket) {
-  const Work work = std::exchange(work_[ledger_.slot_of(ticket)], {});
-  if (work.error) std::rethrow_exception(work.error);
+  Work& work = work_[ledger_.slot_of(ticket)];
+  work.task = {};
+  if (work.error && !ledger_.withdrawn(ticket)) std::rethrow_exception(work.error);
 }
 
 void Lane::stop() {

@@ -17,7 +17,7 @@ class Lane {
 
   Ledger& ledger() { return ledger_; }
   void post(Ticket ticket, Task task);
-  // Drops the task of a finished or withdrawn ticket, and throws what it threw.
+  // Drops the task of a finished or withdrawn ticket, and throws what it threw, as often as it is called.
   void conclude(Ticket ticket);
   // Returns when the thread has ended. Tasks still run, but fail where they would have to sleep.
   void stop();

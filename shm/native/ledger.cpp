@@ -40,9 +40,14 @@ Ticket Ledger::open(uint64_t id, uint32_t parts) {
 
 bool Ledger::withdraw(Ticket ticket) {
   uint64_t state = 2 * ticket;
-  if (!table_[slot_of(ticket)].state.compare_exchange_strong(state, 0, std::memory_order_relaxed)) return false;
-  free_.push_back(slot_of(ticket));
+  std::atomic<uint64_t>& word = table_[slot_of(ticket)].state;
+  if (!ticket || !word.compare_exchange_strong(state, 0, std::memory_order_relaxed)) return false;
+  finished_.push_back(ticket);
   return true;
+}
+
+bool Ledger::withdrawn(Ticket ticket) const {
+  return table_[slot_of(ticket)].state.load(std::memory_order_relaxed) / 2 != ticket;
 }
 
 const std::vector<Ticket>& Ledger::collect() {

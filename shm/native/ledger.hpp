@@ -17,6 +17,7 @@ class Ledger {
   Ledger(std::shared_ptr<Mapping> mapping, size_t offset, std::shared_ptr<Roster> roster, size_t slots);
 
   size_t slot_of(Ticket ticket) const { return ticket % slots_; }
+  bool withdrawn(Ticket ticket) const;  // also true once it is closed
 
   // The executor's calls. A request in several parts is claimed and finished once for each.
   bool claim(Ticket ticket);  // false: it was withdrawn, so leave its slot and its buffers alone
@@ -24,7 +25,7 @@ class Ledger {
 
   // The owner's calls, from one thread at a time.
   Ticket open(uint64_t id, uint32_t parts);  // 0 if every slot is in use
-  bool withdraw(Ticket ticket);              // frees it, unless a part has been claimed
+  bool withdraw(Ticket ticket);              // finishes it, unless a part has been claimed
   const std::vector<Ticket>& collect();      // every finished ticket that is not closed yet
   void close(Ticket ticket);
 
