@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(shell find shm collectives tables -name '*.[ch]pp')
 NATIVE_TESTS := $(wildcard tests/native/*.[ch]pp)
 
-.PHONY: demo test build dev lint format sanitize cross bench gpu-check clean
+.PHONY: demo test build dev lint format sanitize cross install-check bench gpu-check clean
 
 demo: build
 	$(BIN)/ringtable train -n 2
@@ -59,6 +59,16 @@ sanitize-address: .venv/.tools
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 cross: .venv/.tools
 	$(call native-tests,aarch64,-O2,--toolchain tests/native/aarch64.cmake)
+
+install-check: .venv/.dev
+	tests/install.sh
+
+bench: dev .venv/.bench
+	$(BIN)/python -m perf $(ONLY)
+
+.venv/.bench: .venv/.dev
+	$(BIN)/python -m pip install -q --group bench
+	touch $@
 
 clean:
 	rm -rf .venv build ringtable/_native.pyi
