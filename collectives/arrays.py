@@ -52,7 +52,7 @@ def array_of_rows(value: Any, name: str) -> NDArray[Any]:
 
 
 def source_and_target(x: Any, out: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-    """What an allreduce reads and writes: the same array, or two that do not overlap."""
+    """What an allreduce reads and writes: one array if they are the same elements, or else two."""
     if out is None or out is x:
         target = writable_array(x, "x")
         return target, target
@@ -63,7 +63,7 @@ def source_and_target(x: Any, out: Any) -> tuple[NDArray[Any], NDArray[Any]]:
         raise ValueError(f"out must have the shape of x, {source.shape}, not {target.shape}.")
     if source.ctypes.data == target.ctypes.data and source.strides == target.strides:
         return target, target
-    return source.copy() if np.may_share_memory(source, target) else source, target
+    return source, target
 
 
 def checked_reduction(dtype: np.dtype[Any], op: str, algorithm: str = "auto") -> _native.Reduction:

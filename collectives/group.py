@@ -28,6 +28,8 @@ from ringtable.shm.array import ShapeLike, as_shape
 from ringtable.shm.errors import CollectiveMismatch, Error, OutOfSharedMemory
 from ringtable.shm.interop import as_dtype
 from ringtable.shm.job import Job
+from ringtable.shm.lane import Lane
+from ringtable.shm.requests import Request
 from ringtable.shm.segment import Segment
 
 ArrayT = TypeVar("ArrayT")
@@ -51,7 +53,7 @@ class Group:
         self._communicator = _native.Communicator(
             segment.mapping, segment.roster, rank, self.size, sizes["stage_bytes"], sizes["small_bytes"], timeout
         )
-        self._lane: Any = None
+        self._lane: Lane | None = None
         self._buffers_made = 0
         self._parcels: list[NDArray[np.uint8]] = []
         # The launcher gives each rank its own cores, so only all ranks together show whether there are enough.
@@ -75,10 +77,26 @@ class Group:
             self._idle()
         if not self._communicator.try_allreduce(x, op, out, algorithm):
             with self._checking():
-                source, target = arrays.source_and_target(x, out)
-                reduction = arrays.checked_reduction(source.dtype, op, algorithm)
-            self._communicator.allreduce_task(source, target, reduction).run()
+                task, _borrowed = self._allreduce_task(x, op, out, algorithm)
+            task.run()
         return x if out is None else out
+
+    def allreduce_async(
+        self, x: ArrayT, *, op: str = "sum", out: ArrayT | None = None, algorithm: str = "auto"
+    ) -> Request[ArrayT]:
+        """Start `allreduce` on a background thread. The request borrows the arrays until it is done.
+
+        Calls run in the order of issue, so a synchronous one first waits for these. They cannot be cancelled.
+        """
+        if self._communicator.inherited:
+            raise messages.inherited(self.rank)
+        lane = self._lane = self._lane or Lane()
+        try:
+            task, borrowed = self._allreduce_task(x, op, out, algorithm)
+        except Exception as error:
+            lane.submit(self._communicator.refusal_task(_reason(error)), cancellable=False)
+            raise
+        return lane.submit(task, result=x if out is None else out, borrowed=borrowed, cancellable=False)
 
     def barrier(self) -> None:
         """Wait until every rank has called this."""
@@ -172,6 +190,17 @@ class Group:
         be empty.
         """
         return rank_batches(n, batch_size, self.rank, self.size)
+
+    def _allreduce_task(self, x: Any, op: str, out: Any, algorithm: str) -> tuple[_native.Task, object]:
+        """The work of an allreduce, and what must stay alive until it has run."""
+        source, target = arrays.source_and_target(x, out)
+        reduction = arrays.checked_reduction(source.dtype, op, algorithm)
+        if source is not target and np.may_share_memory(source, target):
+            self._idle()  # an earlier request may still be writing what we copy
+            source = source.copy()
+        # The task borrows shapes and strides too, which nobody else can change in views of our own.
+        views = source.view(), target.view()
+        return self._communicator.allreduce_task(*views, reduction), views
 
     def _idle(self) -> _native.Communicator:
         """The communicator, once the asynchronous calls issued so far have run."""

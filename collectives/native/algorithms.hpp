@@ -41,6 +41,8 @@ void reduce_scatter(Communicator& group, const Purpose& purpose, const Operand& 
                     std::byte* out, Reduction reduction);
 
 void barrier(Communicator& group, const Purpose& purpose);
+// Takes the place of a call whose arguments this rank has rejected. Only the other ranks get an error.
+void refuse(Communicator& group, std::string_view reason);
 void broadcast(Communicator& group, const Purpose& purpose, const Strided& array, int root);
 
 // Rank r's `in` has lengths[r] bytes. They are laid end to end in `out`.

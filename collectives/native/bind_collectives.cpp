@@ -158,7 +158,7 @@ void bind_communicator(nb::module_& module) {
            })
       .def("refusal_task",
            [](Member& self, std::string reason) {
-             return Task{[group = self.shared_from_this(), reason] { barrier(*group, {Collective::refusal, reason}); }};
+             return Task{[group = self.shared_from_this(), reason] { refuse(*group, reason); }};
            })
       .def(
           "barrier", [](Member& self) { barrier(self, {Collective::barrier}); }, nb::call_guard<WithoutGil>())

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "collectives/native/algorithms.hpp"
+#include "shm/native/fault.hpp"
 
 namespace rt::collectives {
 namespace {
@@ -20,6 +21,13 @@ void step_or_agree(Communicator& group, const Purpose& purpose, size_t done) {
 void barrier(Communicator& group, const Purpose& purpose) {
   const Call call(group, purpose);
   group.agree(purpose.signature());
+}
+
+void refuse(Communicator& group, std::string_view reason) {
+  try {
+    barrier(group, {Collective::refusal, reason});
+  } catch (const Fault&) {  // a mismatch is the aim, and a broken group fails the next call too
+  }
 }
 
 void broadcast(Communicator& group, const Purpose& purpose, const Strided& array, int root) {
