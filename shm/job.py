@@ -9,7 +9,7 @@ import contextlib
 import os
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import util
 from typing import Any, Self
 
@@ -99,6 +99,7 @@ class Hold:
 
 _holds: dict[str, Hold] = {}
 _guard = threading.RLock()
+after_release: list[Callable[[], None]] = []  # for freeing what lasts as long as a job's names
 
 
 def hold(name: str) -> Hold:
@@ -118,6 +119,8 @@ def release(name: str) -> None:
     with _guard:
         if held := _holds.pop(name, None):
             held.release()
+    for callback in after_release:
+        callback()
 
 
 def _join(name: str) -> Hold | None:

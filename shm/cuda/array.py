@@ -1,0 +1,36 @@
+"""CuPy arrays in shared GPU memory, which pickle as handles."""
+
+import weakref
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ringtable.shm.cuda import memory
+from ringtable.shm.cuda.runtime import DeviceArray
+from ringtable.shm.segment import Segment
+
+_shared: "weakref.WeakValueDictionary[int, memory.DeviceMemory]" = weakref.WeakValueDictionary()  # by address
+
+
+class SharedDeviceArray(cupy.ndarray):  # type: ignore[misc]
+    """A CuPy array whose views pickle as handles. Copies and results of arithmetic pickle by value."""
+
+    def __reduce__(self) -> Any:
+        if not (mapping := _shared.get(self.data.mem.ptr)):
+            return super().__reduce__()
+        offset = self.data.ptr - mapping.address if self.size else 0
+        return view_of, (mapping.segment, self.shape, self.dtype, offset, self.strides)
+
+
+def view_of(
+    segment: Segment,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    offset: int = 0,
+    strides: tuple[int, ...] | None = None,
+) -> DeviceArray:
+    mapping = memory.attach(segment)
+    _shared[mapping.address] = mapping
+    whole = cupy.cuda.UnownedMemory(mapping.address, mapping.nbytes, mapping, mapping.device)
+    return SharedDeviceArray(shape, dtype, cupy.cuda.MemoryPointer(whole, offset), strides)

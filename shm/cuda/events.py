@@ -1,0 +1,42 @@
+"""Events that tell other processes how far this one's stream has come.
+
+They are only ever polled from the host. A stream that waited on one would hang for good if its process were killed.
+"""
+
+from multiprocessing import util
+
+import cupy
+from cupy.cuda import runtime
+
+from ringtable.shm.cuda.runtime import stream
+
+_NOT_READY = 600  # cudaErrorNotReady
+
+
+class Event:
+    """A new event on the current GPU, or another process's, given its `handle`."""
+
+    def __init__(self, handle: bytes | None = None) -> None:
+        if handle is None:
+            self._event = runtime.eventCreateWithFlags(runtime.eventDisableTiming | runtime.eventInterprocess)
+        else:
+            self._event = runtime.ipcOpenEventHandle(handle)
+        util.Finalize(self, _destroy, args=(self._event, runtime.getDevice()))
+
+    def handle(self) -> bytes:
+        return bytes(runtime.ipcGetEventHandle(self._event))
+
+    def record(self) -> None:
+        runtime.eventRecord(self._event, stream())
+
+    def done(self) -> bool:
+        """Whether the work before the last `record` has finished. Only the host can say that a record has happened."""
+        status: int = runtime.eventQuery(self._event)
+        if status != _NOT_READY:
+            runtime.check_status(status)
+        return status != _NOT_READY
+
+
+def _destroy(event: int, device: int) -> None:
+    with cupy.cuda.Device(device):
+        runtime.eventDestroy(event)
