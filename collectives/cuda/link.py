@@ -1,0 +1,206 @@
+"""What the ranks of a group share on their GPUs, and how they keep their streams in order.
+
+Every rank has a stage that all the others' kernels can reach: GPU memory opened through IPC where each pair of GPUs is
+the same one or has peer access, and otherwise pinned shared memory. All waiting is done on the host, where it can watch
+for deaths and deadlines. No kernel and no stream ever waits for another process.
+"""
+
+import contextlib
+import os
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from multiprocessing import util
+from typing import TYPE_CHECKING, Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from ringtable._native import BreakageCause, Collective
+from ringtable.collectives.cuda import fold
+from ringtable.shm.cuda import memory
+from ringtable.shm.cuda import runtime as gpu
+from ringtable.shm.cuda.events import Event
+from ringtable.shm.errors import CollectiveMismatch, Error, OutOfSharedMemory
+from ringtable.shm.segment import Segment
+
+if TYPE_CHECKING:
+    from ringtable.collectives.group import Group
+
+STAGE_BYTES = 64 << 20
+LINE = 256  # every part of a stage starts on a multiple of this
+_ALL_PINNED_STAGES = 16 << 20
+_PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
+_KIND = "gpu-buffer"
+_BUSY_WAIT = 0.002
+_NAP = 0.0001
+
+
+class Buffer:
+    """GPU memory with a part for each rank. This rank's mappings of them all last as long as its own array."""
+
+    def __init__(self, number: int, parts: list[memory.DeviceMemory]) -> None:
+        self.number, self.parts = number, parts
+
+
+class Link:
+    """This rank's end. Making one is a collective, on the current GPU."""
+
+    def __init__(self, group: "Group", device: int) -> None:
+        self.rank, self.size, self.device = group.rank, group.size, device
+        self.buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+        self._communicator = group._communicator
+        self._buffers_made = 0
+        with group._checking():
+            fold.compile_kernels()
+            self.background = cupy.cuda.Stream(non_blocking=True)
+            self._event = Event()
+            offer = gpu.bus_ids()[device], self._event.handle().hex()
+        bus_ids, handles = zip(*group._gather_values(None, offer, Collective.buffer), strict=True)
+        self._events = {self.rank: self._event}
+        self._stage = None
+        if all(group._gather_values(None, self._reach(bus_ids, handles), Collective.buffer)):
+            self._stage = self._share(group, STAGE_BYTES)
+        if self._stage:
+            self.stage_bytes, self.stages = STAGE_BYTES, [part.address for part in self._stage.parts]
+        else:
+            self._events = {self.rank: self._event}
+            self._pin_stages(group)
+
+    def _reach(self, bus_ids: Sequence[str], handles: Sequence[str]) -> bool:
+        """Open the other ranks' events, if this GPU has access to theirs."""
+        visible = gpu.bus_ids()
+        for other in set(bus_ids) - {visible[self.device]}:
+            if other not in visible or not runtime.deviceCanAccessPeer(self.device, visible.index(other)):
+                return False
+        try:
+            self._events |= {peer: Event(bytes.fromhex(handles[peer])) for peer in self.peers()}
+        except runtime.CUDARuntimeError:
+            return False
+        return True
+
+    def _pin_stages(self, group: "Group") -> None:
+        self.stage_bytes = min(STAGE_BYTES, _ALL_PINNED_STAGES // self.size // (2 * LINE) * (2 * LINE))
+        parts = group._share(self.stage_bytes, "pinned stages")
+        first = parts[0].ctypes.data
+        with group._checking():
+            runtime.hostRegister(first, sum(map(len, parts)), _PORTABLE_AND_MAPPED)
+            util.Finalize(self, _unpin, args=(parts, self.device))
+            mapped = runtime.pointerGetAttributes(first).devicePointer
+        self._communicator.agree(Collective.buffer, None)
+        self.stages = [mapped + part.ctypes.data - first for part in parts]
+
+    def peers(self) -> list[int]:
+        return [peer for peer in range(self.size) if peer != self.rank]
+
+    def zeros(self, group: "Group", shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> gpu.DeviceArray:
+        """An array that the others can reach if they can reach this GPU at all. This is a collective."""
+        if self._stage and (buffer := self._share(group, nbytes)):
+            self.buffers[buffer.number] = buffer
+            return gpu.view(buffer.parts[self.rank].address, self.device, buffer, shape, dtype)
+        with group._checking():
+            private = cupy.zeros(shape, dtype)
+        self._communicator.agree(Collective.buffer, None)
+        return private
+
+    def _share(self, group: "Group", nbytes: int) -> Buffer | None:
+        """Make a part on every rank's GPU, and map them all. None if CUDA refuses any rank another's handle."""
+        self._buffers_made += 1
+        prefix = f"{group._token}-{self._buffers_made}"
+        own: list[memory.DeviceMemory] = []
+        segment, shortage, parts = None, None, []
+        try:
+            with group._checking():
+                try:
+                    segment = Segment.open(
+                        group._job,
+                        _KIND,
+                        f"{prefix}-{self.rank}",
+                        memory.RECORD_BYTES,
+                        initialize=lambda new: own.append(memory.allocate(new, self.device, nbytes, lasting=False)),
+                    )
+                except OutOfSharedMemory as error:
+                    shortage = str(error)
+            if shortage := next(filter(None, group._gather_values(None, shortage, Collective.buffer)), None):
+                raise OutOfSharedMemory(shortage)
+            # If a rank has died meanwhile, the next step says so.
+            with group._checking(), contextlib.suppress(runtime.CUDARuntimeError, Error):
+                segments = [Segment.attach(group._job, _KIND, f"{prefix}-{rank}") for rank in range(self.size)]
+                parts = [memory.attach(each, self.device) for each in segments]
+            opened = all(group._gather_values(None, bool(parts), Collective.buffer))
+        finally:
+            if segment is not None:
+                segment.unlink()
+        return Buffer(self._buffers_made, parts) if opened else None
+
+    def place_of(self, array: gpu.DeviceArray) -> tuple[int, int]:
+        """The number of the buffer that holds a contiguous array, or 0, and its offset there."""
+        for number, buffer in self.buffers.items():
+            own = buffer.parts[self.rank]
+            if 0 <= (offset := array.data.ptr - own.address) < own.nbytes:
+                return number, offset
+        return 0, 0
+
+    @contextlib.contextmanager
+    def call(self, collective: Collective) -> Iterator[None]:
+        """The scope of a collective. After it nothing is left on the stream, so results are good on every stream."""
+        self._collective = collective
+        try:
+            yield
+            self._wait({self.rank: self._recorded()})
+        except CollectiveMismatch:
+            raise
+        except BaseException:
+            self._communicator.give_up(BreakageCause.interrupted, [self.rank])  # the others are in mid-call
+            raise
+
+    def announce(self) -> None:
+        """Mark what is on the stream so far. After the group's next step, `catch_up` waits for every rank's mark."""
+        self._event.record()
+        if len(self._events) < self.size:
+            self._wait(self._events)  # the others cannot see this event, so the step must speak for it
+
+    def catch_up(self) -> None:
+        self._wait(self._events)
+
+    def fence(self) -> None:
+        """Return once all that any rank has queued is done. A `settle` must follow before the call ends."""
+        self.announce()
+        self._communicator.agree(self._collective, None)
+        self.catch_up()
+
+    def settle(self) -> None:
+        """Like `fence`, and afterwards nobody is looking at this rank's event, so the rank is free to exit."""
+        self._wait({self.rank: self._recorded()})
+        self._communicator.agree(self._collective, None)
+
+    def _recorded(self) -> Event:
+        self._event.record()
+        return self._event
+
+    def _wait(self, events: dict[int, Event]) -> None:
+        start = time.monotonic()
+        late = list(events)
+        # After its last step a rank may exit, so only a wait for others' events takes a death for a failure.
+        watchful = len(events) > 1
+        while True:
+            if watchful:
+                self._communicator.check_peers()
+            if not (late := [rank for rank in late if not events[rank].done()]):
+                return
+            waited = time.monotonic() - start
+            if waited > self._communicator.timeout:
+                self._communicator.give_up(BreakageCause.late, late)
+            if self._communicator.broken:
+                self._communicator.check_peers()
+            if waited < _BUSY_WAIT:
+                os.sched_yield()
+            else:
+                time.sleep(_NAP)
+
+
+def _unpin(parts: Sequence[Any], device: int) -> None:
+    with cupy.cuda.Device(device):
+        runtime.deviceSynchronize()
+        runtime.hostUnregister(parts[0].ctypes.data)
