@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringtable import _native
-from ringtable.shm.interop import BFLOAT16, as_numpy
+from ringtable.shm.interop import BFLOAT16, as_numpy, on_gpu
 
 # In the order of the enums in native/reduce.hpp and native/algorithms.hpp.
 DTYPES: tuple[np.dtype[Any], ...] = (np.dtype("f2"), BFLOAT16, *map(np.dtype, ("f4", "f8", "i4", "i8")))
@@ -24,6 +24,8 @@ def host_array(value: Any, name: str) -> NDArray[Any]:
     """A NumPy view of an argument. Every array that is not NumPy's own comes in through here."""
     if isinstance(value, np.ndarray):
         array = value
+    elif on_gpu(value):
+        raise TypeError(f"{name} is on a GPU, but this call needs it in host memory. Copy it there.")
     elif hasattr(value, "__dlpack__"):
         array = as_numpy(value)
     else:

@@ -14,7 +14,7 @@ import secrets
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import util
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -26,7 +26,7 @@ from ringtable.collectives.batching import even_bounds, rank_batches, whole_numb
 from ringtable.collectives.exchange import Parcel, read_parcel
 from ringtable.shm.array import ShapeLike, as_shape
 from ringtable.shm.errors import CollectiveMismatch, Error, OutOfSharedMemory
-from ringtable.shm.interop import as_dtype
+from ringtable.shm.interop import as_dtype, gpu_index, on_gpu
 from ringtable.shm.job import Job
 from ringtable.shm.lane import Lane
 from ringtable.shm.requests import Request
@@ -40,7 +40,8 @@ class Group:
     """This process's place among `size` ranks. Get one from `init`, `launch` or `Group.split`.
 
     All ranks make the same calls in the same order, from one thread at a time. Arrays are NumPy's, or anything with
-    DLPack, with any strides; new arrays are NumPy's. `attempt` counts the launcher's restarts.
+    DLPack, with any strides; new arrays are NumPy's, or CuPy's for arrays on a GPU. `attempt` counts the launcher's
+    restarts.
     """
 
     def __init__(self, segment: Segment, rank: int, timeout: float) -> None:
@@ -54,6 +55,7 @@ class Group:
             segment.mapping, segment.roster, rank, self.size, sizes["stage_bytes"], sizes["small_bytes"], timeout
         )
         self._lane: Lane | None = None
+        self._link: Any = None  # to the other ranks' GPUs, from the first call that needs it
         self._buffers_made = 0
         self._parcels: list[NDArray[np.uint8]] = []
         # The launcher gives each rank its own cores, so only all ranks together show whether there are enough.
@@ -76,9 +78,12 @@ class Group:
         if self._lane is not None:
             self._idle()
         if not self._communicator.try_allreduce(x, op, out, algorithm):
-            with self._checking():
-                task, _borrowed = self._allreduce_task(x, op, out, algorithm)
-            task.run()
+            if on_gpu(x):
+                self._gpu_calls().allreduce(self, x, op, out, algorithm)
+            else:
+                with self._checking():
+                    task, _borrowed = self._allreduce_task(x, op, out, algorithm)
+                task.run()
         return x if out is None else out
 
     def allreduce_async(
@@ -91,6 +96,8 @@ class Group:
         if self._communicator.inherited:
             raise messages.inherited(self.rank)
         lane = self._lane = self._lane or Lane()
+        if on_gpu(x):
+            return cast("Request[ArrayT]", self._gpu_calls().allreduce_async(self, lane, x, op, out, algorithm))
         try:
             task, borrowed = self._allreduce_task(x, op, out, algorithm)
         except Exception as error:
@@ -108,18 +115,26 @@ class Group:
             root = whole_number("root", root, least=0)
             if root >= self.size:
                 raise ValueError(f"root must be a rank from 0 to {self.size - 1}, not {root}.")
+        if on_gpu(x):
+            self._gpu_calls().broadcast(self, x, root)
+            return x
+        with self._checking():
             array = arrays.host_array(x, "x") if root == self.rank else arrays.writable_array(x, "x")
         self._idle().broadcast(f"{arrays.dtype_name(array.dtype)}[{array.size}], root={root}", array, root)
         return x
 
     def allgather(self, x: Any) -> NDArray[Any]:
         """Return the ranks' arrays joined on axis 0, in rank order. Only their lengths may differ."""
+        if on_gpu(x):
+            return cast("NDArray[Any]", self._gpu_calls().allgather(self, x))
         with self._checking():
             array = arrays.array_of_rows(x, "x")
         return self._gather_rows(Collective.allgather, arrays.describe_rows(array), array)[0]
 
     def reduce_scatter(self, x: Any, *, op: str = "sum") -> NDArray[Any]:
         """Combine the ranks' arrays as `allreduce` does, and return this rank's part of `np.array_split` on axis 0."""
+        if on_gpu(x):
+            return cast("NDArray[Any]", self._gpu_calls().reduce_scatter(self, x, op))
         with self._checking():
             array = arrays.array_of_rows(x, "x")
             reduction = arrays.checked_reduction(array.dtype, op)
@@ -135,6 +150,10 @@ class Group:
         with self._checking():
             if len(parts) != self.size:
                 raise ValueError(f"alltoall needs one part for each of the {self.size} ranks, not {len(parts)}.")
+            to_gpu = on_gpu(parts[0])
+        if to_gpu:
+            return cast("list[NDArray[Any]]", self._gpu_calls().alltoall(self, parts))
+        with self._checking():
             outgoing = [arrays.array_of_rows(part, "each part") for part in parts]
             label, *others = dict.fromkeys(map(arrays.describe_rows, outgoing))
             if others:
@@ -158,8 +177,9 @@ class Group:
             lengths, item = as_shape(shape), as_dtype(dtype)
             if item.hasobject:
                 raise TypeError(f"A buffer cannot have dtype {item}, whose objects belong to one process.")
-            if device != "cpu":
-                raise ValueError(f"device must be 'cpu', not {device!r}.")
+            gpu = gpu_index(device)
+        if gpu is not None:
+            return cast("NDArray[Any]", self._gpu_calls().zeros(self, lengths, item, gpu))
         parts = self._share(math.prod(lengths) * item.itemsize, f"{item}{list(lengths)}")
         return np.ndarray(lengths, item, parts[self.rank])
 
@@ -207,6 +227,11 @@ class Group:
         if self._lane is not None and not self._communicator.inherited:
             self._lane.drain()
         return self._communicator
+
+    def _gpu_calls(self) -> Any:
+        with self._checking():
+            from ringtable.collectives.cuda import calls
+        return calls
 
     def _reject(self, error: Exception) -> NoReturn:
         """Raise `error` in place of the collective that the other ranks are in, where they get CollectiveMismatch."""

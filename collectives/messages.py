@@ -11,7 +11,7 @@ def _call_name(collective: int, call: int) -> str:
 
 def _what_was_called(label: str, rank: int, collective: int, count: int, dtype: int, op: int, algorithm: int) -> str:
     kind = Collective(collective)
-    if kind is Collective.allreduce:
+    if kind is Collective.allreduce and not label:
         label = f"{DTYPES[dtype]}[{count}], op={OPS[op]!r}, algorithm={ALGORITHMS[algorithm]!r}"
     return f"rank {rank} called {kind.name}({label})"
 

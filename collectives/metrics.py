@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ringtable.collectives.arrays import host_array
 from ringtable.collectives.group import Group
+from ringtable.shm.interop import off_gpu
 
 __all__ = ["auc", "logloss", "rmse"]
 
@@ -66,6 +67,7 @@ def _columns(
 
 
 def _column(name: str, values: ArrayLike) -> _Column:
+    values = off_gpu(values)
     column = np.asarray(host_array(values, name) if hasattr(values, "__dlpack__") else values, np.float64).ravel()
     _refuse(column, np.isnan(column), f"{name} must be numbers")
     return column

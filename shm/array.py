@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ringtable.shm.interop import as_dtype
+from ringtable.shm.interop import as_dtype, gpu_index
 from ringtable.shm.job import JobLike
 from ringtable.shm.segment import Payload, Segment
 
@@ -62,19 +62,32 @@ def as_shape(shape: ShapeLike) -> tuple[int, ...]:
 def shared_array(
     name: str, shape: ShapeLike, dtype: DTypeLike = "float32", *, job: JobLike = None, device: str = "cpu"
 ) -> NDArray[Any]:
-    """Return the job's array of this name, zero-filled when first made. It and its views pickle as handles."""
+    """Return the job's array of this name, zero-filled when first made. It and its views pickle as handles.
+
+    With a `device` such as "cuda:0" it is a CuPy array, which lasts no longer than the process that made it.
+    """
     lengths, item = as_shape(shape), as_dtype(dtype)
     if item.hasobject:
         raise TypeError(f"Array {name!r} cannot have dtype {item}: objects belong to one process. Use a numeric dtype.")
-    if device != "cpu":
-        raise ValueError(f"Array {name!r}: device must be 'cpu', not {device!r}.")
+    if (gpu := gpu_index(device)) is not None:
+        from ringtable.shm.cuda.array import shared_device_array
+
+        on_device: NDArray[Any] = shared_device_array(job, name, lengths, item, gpu)
+        return on_device
     wanted = {"shape": list(lengths), "dtype": str(item)}
     nbytes = math.prod(lengths) * item.itemsize
     segment = Segment.open(job, "array", name, nbytes, metadata=wanted)
-    if segment.metadata != wanted:
-        raise ValueError(
-            f"Array {name!r} exists in job {segment.job!r} as {segment.metadata['dtype']}{segment.metadata['shape']}, "
-            f"not {item}{list(lengths)}. Pass the same shape and dtype, or use another name."
-        )
+    check_same_array(segment, wanted)
     segment.require(nbytes)
     return view_of(segment, lengths, item)
+
+
+def check_same_array(segment: Segment, wanted: dict[str, Any]) -> None:
+    def describe(array: dict[str, Any]) -> str:
+        return f"{array['dtype']}{array['shape']}" + (f" on the GPU at {array['gpu']}" if "gpu" in array else "")
+
+    if segment.metadata != wanted:
+        raise ValueError(
+            f"Array {segment.name!r} exists in job {segment.job!r} as {describe(segment.metadata)}, "
+            f"not {describe(wanted)}. Pass the same shape, dtype and device, or use another name."
+        )

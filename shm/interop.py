@@ -33,6 +33,15 @@ def on_gpu(array: Any) -> bool:
     return array.__dlpack_device__()[0] in _DLPACK_GPU if is_cuda is None else is_cuda
 
 
+def off_gpu(array: Any) -> Any:
+    """A NumPy copy of an array in CUDA memory. Anything else is returned as it is."""
+    if not on_gpu(array):
+        return array
+    from ringtable.shm.cuda.runtime import to_host
+
+    return to_host(array)
+
+
 def as_numpy(array: Any) -> NDArray[Any]:
     """A NumPy view of a host array: NumPy's own, a torch tensor, or anything with DLPack. A list is copied."""
     if isinstance(array, np.ndarray):

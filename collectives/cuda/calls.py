@@ -6,12 +6,12 @@ A label names no GPU, since each rank has its own. It differs from every label o
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 import numpy as np
 
-from ringtable._native import Collective
+from ringtable._native import Collective, Task
 from ringtable.collectives import arrays
 from ringtable.collectives.batching import even_bounds
 from ringtable.collectives.cuda import algorithms
@@ -21,43 +21,56 @@ from ringtable.collectives.cuda.link import Link
 from ringtable.shm.cuda import runtime as gpu
 from ringtable.shm.cuda.runtime import DeviceArray
 from ringtable.shm.interop import on_gpu
+from ringtable.collectives.group import Group, _reason
+from ringtable.shm.lane import Lane
+from ringtable.shm.requests import Request
 
-if TYPE_CHECKING:
-    from ringtable.collectives.group import Group
 
-
-def allreduce(group: "Group", x: Any, op: str, out: Any, algorithm: str) -> None:
-    link, run = _prepare_allreduce(group, x, op, out, algorithm)
+def allreduce(group: Group, x: Any, op: str, out: Any, algorithm: str) -> None:
+    with group._checking():
+        source, target = _source_and_target(group, x, op, out, algorithm)
+    run = _allreduce_work(group, source, target, op, algorithm)
     group._idle()
-    with cupy.cuda.Device(link.device):
+    with source.device:
         run()
 
 
-def allreduce_later(group: "Group", x: Any, op: str, out: Any, algorithm: str) -> Callable[[], None]:
-    """The work for a lane. It runs on a stream of its own, after what the caller has queued so far."""
-    link, run = _prepare_allreduce(group, x, op, out, algorithm)
-    with cupy.cuda.Device(link.device):
+def allreduce_async(group: Group, lane: Lane, x: Any, op: str, out: Any, algorithm: str) -> Request[Any]:
+    """The work runs on a stream of its own, after what the caller has queued so far."""
+    try:
+        source, target = _source_and_target(group, x, op, out, algorithm)
+    except Exception as error:
+        lane.submit(group._communicator.refusal_task(_reason(error)), cancellable=False)
+        raise
+    run = _allreduce_work(group, source, target, op, algorithm)
+    background = group._link.background
+    with source.device:
         issued = cupy.cuda.Event(disable_timing=True)
         issued.record()
 
     def in_background() -> None:
-        with cupy.cuda.Device(link.device), link.background:
-            link.background.wait_event(issued)
+        with source.device, background:
+            background.wait_event(issued)
             run()
 
-    return in_background
+    return lane.submit(Task(in_background), result=x if out is None else out, cancellable=False)
 
 
-def _prepare_allreduce(group: "Group", x: Any, op: str, out: Any, algorithm: str) -> tuple[Link, Callable[[], None]]:
-    with group._checking():
-        source = _array(group, x, "x")
-        target = source if out is None or out is x else _array(group, out, "out")
-        _check_writable(target, "x" if target is source else "out")
-        if source.dtype != target.dtype:
-            raise TypeError(f"out must have the dtype of x, {source.dtype}, not {target.dtype}.")
-        if source.shape != target.shape or source.device.id != target.device.id:
-            raise ValueError(f"out must be like x, {_where(source)}, not {_where(target)}.")
-        arrays.checked_reduction(source.dtype, op, algorithm)
+def _source_and_target(group: Group, x: Any, op: str, out: Any, algorithm: str) -> tuple[DeviceArray, DeviceArray]:
+    source = _array(group, x, "x")
+    target = source if out is None or out is x else _array(group, out, "out")
+    _check_writable(target, "x" if target is source else "out")
+    if source.dtype != target.dtype:
+        raise TypeError(f"out must have the dtype of x, {source.dtype}, not {target.dtype}.")
+    if source.shape != target.shape or source.device.id != target.device.id:
+        raise ValueError(f"out must be like x, {_where(source)}, not {_where(target)}.")
+    arrays.checked_reduction(source.dtype, op, algorithm)
+    return source, target
+
+
+def _allreduce_work(
+    group: Group, source: DeviceArray, target: DeviceArray, op: str, algorithm: str
+) -> Callable[[], None]:
     label = f"{arrays.dtype_name(source.dtype)}[{source.size}] on a GPU, op={op!r}, algorithm={algorithm!r}"
     link = _link(group, Collective.allreduce, label, source.device.id)
     communicator, fold = group._communicator, Fold(source.dtype, op, group.size)
@@ -82,10 +95,10 @@ def _prepare_allreduce(group: "Group", x: Any, op: str, out: Any, algorithm: str
             if written is not target:
                 cupy.copyto(target, written)
 
-    return link, run
+    return run
 
 
-def broadcast(group: "Group", x: Any, root: int) -> None:
+def broadcast(group: Group, x: Any, root: int) -> None:
     with group._checking():
         array = _array(group, x, "x")
         if root != group.rank:
@@ -100,7 +113,7 @@ def broadcast(group: "Group", x: Any, root: int) -> None:
             cupy.copyto(array, whole)
 
 
-def allgather(group: "Group", x: Any) -> DeviceArray:
+def allgather(group: Group, x: Any) -> DeviceArray:
     with group._checking():
         array = _array_of_rows(group, x, "x")
     label = f"{arrays.describe_rows(array)} on a GPU"
@@ -117,7 +130,7 @@ def allgather(group: "Group", x: Any) -> DeviceArray:
     return joined
 
 
-def reduce_scatter(group: "Group", x: Any, op: str) -> DeviceArray:
+def reduce_scatter(group: Group, x: Any, op: str) -> DeviceArray:
     with group._checking():
         array = _array_of_rows(group, x, "x")
         arrays.checked_reduction(array.dtype, op)
@@ -132,7 +145,7 @@ def reduce_scatter(group: "Group", x: Any, op: str) -> DeviceArray:
     return part
 
 
-def alltoall(group: "Group", parts: Sequence[Any]) -> list[DeviceArray]:
+def alltoall(group: Group, parts: Sequence[Any]) -> list[DeviceArray]:
     with group._checking():
         outgoing = [_array_of_rows(group, part, "each part") for part in parts]
         first, *others = dict.fromkeys(f"{arrays.describe_rows(part)} on cuda:{part.device.id}" for part in outgoing)
@@ -154,7 +167,7 @@ def alltoall(group: "Group", parts: Sequence[Any]) -> list[DeviceArray]:
     return incoming
 
 
-def zeros(group: "Group", shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> DeviceArray:
+def zeros(group: Group, shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> DeviceArray:
     with group._checking():
         _check_device(group, gpu.checked_device(device), "The buffer")
     label = f"{dtype}{list(shape)} on a GPU"
@@ -164,7 +177,7 @@ def zeros(group: "Group", shape: tuple[int, ...], dtype: np.dtype[Any], device: 
         return link.zeros(group, shape, dtype, math.prod(shape) * dtype.itemsize)
 
 
-def _link(group: "Group", collective: Collective, label: str, device: int) -> Link:
+def _link(group: Group, collective: Collective, label: str, device: int) -> Link:
     if group._link is None:
         group._idle().agree(collective, label)
         with cupy.cuda.Device(device):
@@ -173,7 +186,7 @@ def _link(group: "Group", collective: Collective, label: str, device: int) -> Li
     return link
 
 
-def _check_device(group: "Group", device: int, name: str) -> None:
+def _check_device(group: Group, device: int, name: str) -> None:
     if group.size > MOST_RANKS:
         raise ValueError(f"Collectives on GPUs take at most {MOST_RANKS} ranks, not {group.size}. Use host arrays.")
     if group._link is not None and group._link.device != device:
@@ -183,7 +196,7 @@ def _check_device(group: "Group", device: int, name: str) -> None:
         )
 
 
-def _array(group: "Group", value: Any, name: str) -> DeviceArray:
+def _array(group: Group, value: Any, name: str) -> DeviceArray:
     if not on_gpu(value):
         raise TypeError(f"{name} must be on a GPU like the other arrays of this call, but is {type(value).__name__}.")
     array = gpu.as_cupy(value)
@@ -191,7 +204,7 @@ def _array(group: "Group", value: Any, name: str) -> DeviceArray:
     return array
 
 
-def _array_of_rows(group: "Group", value: Any, name: str) -> DeviceArray:
+def _array_of_rows(group: Group, value: Any, name: str) -> DeviceArray:
     array = _array(group, value, name)
     if array.ndim == 0:
         raise ValueError(f"{name} has no axis 0 to be split or joined on. Reshape it to (1,).")
@@ -199,7 +212,9 @@ def _array_of_rows(group: "Group", value: Any, name: str) -> DeviceArray:
 
 
 def _check_writable(array: DeviceArray, name: str) -> None:
-    if array.size and any(stride == 0 and length > 1 for stride, length in zip(array.strides, array.shape, strict=True)):
+    if array.size and any(
+        stride == 0 and length > 1 for stride, length in zip(array.strides, array.shape, strict=True)
+    ):
         raise ValueError(f"{name} has elements that share memory (strides {array.strides}). Pass a copy.")
 
 
@@ -224,7 +239,7 @@ def _split(array: DeviceArray, bounds: Sequence[int]) -> list[Span]:
     return [Span(array.data.ptr + start * row, (end - start) * row) for start, end in itertools.pairwise(bounds)]
 
 
-def _gather_numbers(group: "Group", collective: Collective, own: Any) -> Any:
+def _gather_numbers(group: Group, collective: Collective, own: Any) -> Any:
     everyone = np.empty((group.size, len(own)), own.dtype)
     group._communicator.allgather(collective, own, [own.nbytes] * group.size, everyone)
     return everyone

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from multiprocessing import util
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 import numpy as np
@@ -24,9 +24,7 @@ from ringtable.shm.cuda import runtime as gpu
 from ringtable.shm.cuda.events import Event
 from ringtable.shm.errors import CollectiveMismatch, Error, OutOfSharedMemory
 from ringtable.shm.segment import Segment
-
-if TYPE_CHECKING:
-    from ringtable.collectives.group import Group
+from ringtable.collectives.group import Group
 
 STAGE_BYTES = 64 << 20
 LINE = 256  # every part of a stage starts on a multiple of this
@@ -47,7 +45,7 @@ class Buffer:
 class Link:
     """This rank's end. Making one is a collective, on the current GPU."""
 
-    def __init__(self, group: "Group", device: int) -> None:
+    def __init__(self, group: Group, device: int) -> None:
         self.rank, self.size, self.device = group.rank, group.size, device
         self.buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self._communicator = group._communicator
@@ -80,7 +78,7 @@ class Link:
             return False
         return True
 
-    def _pin_stages(self, group: "Group") -> None:
+    def _pin_stages(self, group: Group) -> None:
         self.stage_bytes = min(STAGE_BYTES, _ALL_PINNED_STAGES // self.size // (2 * LINE) * (2 * LINE))
         parts = group._share(self.stage_bytes, "pinned stages")
         first = parts[0].ctypes.data
@@ -94,7 +92,7 @@ class Link:
     def peers(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.rank]
 
-    def zeros(self, group: "Group", shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> gpu.DeviceArray:
+    def zeros(self, group: Group, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> gpu.DeviceArray:
         """An array that the others can reach if they can reach this GPU at all. This is a collective."""
         if self._stage and (buffer := self._share(group, nbytes)):
             self.buffers[buffer.number] = buffer
@@ -104,7 +102,7 @@ class Link:
         self._communicator.agree(Collective.buffer, None)
         return private
 
-    def _share(self, group: "Group", nbytes: int) -> Buffer | None:
+    def _share(self, group: Group, nbytes: int) -> Buffer | None:
         """Make a part on every rank's GPU, and map them all. None if CUDA refuses any rank another's handle."""
         self._buffers_made += 1
         prefix = f"{group._token}-{self._buffers_made}"

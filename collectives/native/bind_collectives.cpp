@@ -147,6 +147,8 @@ void bind_communicator(nb::module_& module) {
       .def_prop_ro("inherited", &Member::inherited)
       .def_prop_rw("timeout", &Member::timeout, &Member::set_timeout)
       .def_prop_rw("crowded", &Member::crowded, &Member::set_crowded)
+      .def("check_peers", &Member::check_peers)
+      .def("give_up", [](Member& self, Cause cause, std::vector<int> blamed) { self.give_up(cause, blamed); })
       .def("add_buffer",
            [](Member& self, uint64_t id, uintptr_t part, size_t pitch) { self.buffers.add(id, part, pitch); })
       .def("remove_buffer", [](Member& self, uintptr_t part) { self.buffers.remove(part); })

@@ -133,6 +133,18 @@ void Communicator::end_hop() {
   neighbour(-1).neighbour_hopped.ring_after_fence();
 }
 
+void Communicator::check_peers() {
+  if (const int dead = first_dead_peer(); dead >= 0) give_up(Cause::died, {&dead, 1});
+  if (broken()) throw_breakage();
+}
+
+void Communicator::give_up(Cause cause, std::span<const int> blamed) {
+  if (inherited()) throw Fault("group_inherited", {{"rank", rank_}});
+  if (broken()) return;
+  for (const int rank : blamed) seat_.breakage.blamed[rank] = true;
+  break_group(cause);
+}
+
 int Communicator::first_dead_peer() const {
   for (int peer = 0; peer < size_; ++peer) {
     // Pair seat-taken, with the constructor.

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
+#include <span>
 #include <string_view>
 
 #include "collectives/native/layout.hpp"
@@ -86,6 +87,11 @@ class Communicator {
   const std::byte* last_slot(int peer) const { return slot(peer, hops_ - 1); }
   std::byte* next_slot() const { return slot(rank_, hops_); }
   void end_hop();
+
+  // For a call that also waits between its steps, as those on GPUs do. The first throws if the group is broken or a
+  // peer has died. The second breaks the group, unless it is broken already.
+  void check_peers();
+  void give_up(Cause cause, std::span<const int> blamed);
 
  private:
   friend class Call;

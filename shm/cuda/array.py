@@ -1,13 +1,16 @@
 """CuPy arrays in shared GPU memory, which pickle as handles."""
 
+import math
 import weakref
 from typing import Any
 
 import cupy
 import numpy as np
 
+from ringtable.shm.array import check_same_array
 from ringtable.shm.cuda import memory
-from ringtable.shm.cuda.runtime import DeviceArray
+from ringtable.shm.cuda.runtime import DeviceArray, bus_ids, checked_device
+from ringtable.shm.job import JobLike
 from ringtable.shm.segment import Segment
 
 _shared: "weakref.WeakValueDictionary[int, memory.DeviceMemory]" = weakref.WeakValueDictionary()  # by address
@@ -34,3 +37,21 @@ def view_of(
     _shared[mapping.address] = mapping
     whole = cupy.cuda.UnownedMemory(mapping.address, mapping.nbytes, mapping, mapping.device)
     return SharedDeviceArray(shape, dtype, cupy.cuda.MemoryPointer(whole, offset), strides)
+
+
+def shared_device_array(
+    job: JobLike, name: str, shape: tuple[int, ...], dtype: np.dtype[Any], device: int
+) -> DeviceArray:
+    checked_device(device)
+    wanted = {"shape": list(shape), "dtype": str(dtype), "gpu": bus_ids()[device]}
+    made = []
+    segment = Segment.open(
+        job,
+        "array",
+        name,
+        memory.RECORD_BYTES,
+        metadata=wanted,
+        initialize=lambda new: made.append(memory.allocate(new, device, math.prod(shape) * dtype.itemsize)),
+    )
+    check_same_array(segment, wanted)
+    return view_of(segment, shape, dtype)

@@ -154,21 +154,26 @@ def _close(address: int, device: int, locks: LockFile) -> None:
 
 
 def free_unused() -> None:
-    """Free what this process owns and nobody can reach any more."""
-    with _guard:
+    """Free what this process owns and nobody can reach any more. What is missed now is freed at a later call."""
+    if not _guard.acquire(blocking=False):
+        return  # the garbage collector calls this from anywhere, so it must not wait
+    try:
         for token, allocation in list(_owned.items()):
-            segment = allocation.segment
-            if token not in _owned or (token, allocation.device) in _mappings or _has_name(segment):
+            if (token, allocation.device) in _mappings or _has_name(allocation.segment) or not _owned.pop(token, None):
                 continue
-            # The garbage collector may call this again at any point, so the entry is claimed before it is used.
-            if not _owned.pop(token, None):
-                continue
-            if not allocation.locks.try_lock(_lock_byte(segment)):
+            if allocation.locks.try_lock(_lock_byte(allocation.segment)):
+                _free(allocation)
+            else:
                 _owned[token] = allocation
-                continue
-            with allocation.locks, cupy.cuda.Device(allocation.device):
-                _RECORD.pack_into(segment.bytes().data, 0, *_RECORD.unpack_from(segment.bytes().data)[:-1], True)
-                runtime.free(allocation.address)
+    finally:
+        _guard.release()
+
+
+def _free(allocation: _Allocation) -> None:
+    record = allocation.segment.bytes().data
+    with allocation.locks, contextlib.suppress(runtime.CUDARuntimeError), cupy.cuda.Device(allocation.device):
+        _RECORD.pack_into(record, 0, *_RECORD.unpack_from(record)[:-1], True)
+        runtime.free(allocation.address)
 
 
 def _has_name(segment: Segment) -> bool:

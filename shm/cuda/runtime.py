@@ -8,8 +8,6 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from ringtable.shm.interop import as_numpy, on_gpu
-
 DeviceArray: TypeAlias = Any  # cupy.ndarray, which has no annotations
 
 
@@ -37,8 +35,6 @@ def as_cupy(array: Any) -> DeviceArray:
 
 
 def to_host(array: Any) -> NDArray[Any]:
-    if not on_gpu(array):
-        return as_numpy(array)
     array = as_cupy(array)
     with array.device:
         host: NDArray[Any] = array.get()
