@@ -18,10 +18,10 @@ from ringtable.collectives.cuda import algorithms
 from ringtable.collectives.cuda.algorithms import Span
 from ringtable.collectives.cuda.fold import MOST_RANKS, Fold
 from ringtable.collectives.cuda.link import Link
+from ringtable.collectives.group import Group, _reason
 from ringtable.shm.cuda import runtime as gpu
 from ringtable.shm.cuda.runtime import DeviceArray
 from ringtable.shm.interop import on_gpu
-from ringtable.collectives.group import Group, _reason
 from ringtable.shm.lane import Lane
 from ringtable.shm.requests import Request
 

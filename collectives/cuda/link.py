@@ -19,12 +19,12 @@ from cupy.cuda import runtime
 
 from ringtable._native import BreakageCause, Collective
 from ringtable.collectives.cuda import fold
+from ringtable.collectives.group import Group
 from ringtable.shm.cuda import memory
 from ringtable.shm.cuda import runtime as gpu
 from ringtable.shm.cuda.events import Event
 from ringtable.shm.errors import CollectiveMismatch, Error, OutOfSharedMemory
 from ringtable.shm.segment import Segment
-from ringtable.collectives.group import Group
 
 STAGE_BYTES = 64 << 20
 LINE = 256  # every part of a stage starts on a multiple of this
