@@ -44,24 +44,30 @@ class Group:
     restarts.
     """
 
+    _spans_hosts = False
+
     def __init__(self, segment: Segment, rank: int, timeout: float) -> None:
-        sizes = segment.metadata
-        self.rank = rank
-        self.size: int = sizes["size"]
-        self.attempt = 0
-        self._job = Job(segment.job)
-        self._token = segment.token
-        self._communicator = _native.Communicator(
-            segment.mapping, segment.roster, rank, self.size, sizes["stage_bytes"], sizes["small_bytes"], timeout
+        size, stage_bytes, small_bytes = (segment.metadata[key] for key in ("size", "stage_bytes", "small_bytes"))
+        communicator = _native.Communicator(
+            segment.mapping, segment.roster, rank, size, stage_bytes, small_bytes, timeout
         )
-        self._lane: Lane | None = None
-        self._link: Any = None  # to the other ranks' GPUs, from the first call that needs it
-        self._buffers_made = 0
-        self._parcels: list[NDArray[np.uint8]] = []
+        self._begin(Job(segment.job), segment.token, communicator)
         # The launcher gives each rank its own cores, so only all ranks together show whether there are enough.
         cores = self._gather_values(None, sorted(os.sched_getaffinity(0)), Collective.init)
         self._communicator.crowded = len(set().union(*cores)) < self.size
         util.Finalize(self, segment.unlink, exitpriority=-1)  # also runs in multiprocessing's children, not in forks
+
+    def _begin(self, job: Job, token: str, communicator: Any) -> None:
+        self.rank: int = communicator.rank
+        self.size: int = communicator.size
+        self.attempt = 0
+        self._local_rank, self._local_size = self.rank, self.size  # among the ranks on this host
+        self._job, self._token = job, token
+        self._communicator: _native.Communicator = communicator
+        self._lane: Lane | None = None
+        self._link: Any = None  # to the other ranks' GPUs, from the first call that needs it
+        self._buffers_made = 0
+        self._parcels: list[NDArray[np.uint8]] = []
 
     def __repr__(self) -> str:
         return f"<Group: rank {self.rank} of {self.size} in job {self._job.name!r}>"
@@ -195,11 +201,15 @@ class Group:
             color = color if isinstance(color, str) else int(operator.index(color))
         offers = self._gather_values("", [color, secrets.token_hex(8)], Collective.split)
         members = [rank for rank, (other, _) in enumerate(offers) if other == color]
+        group = self._subgroup(f"split-{offers[members[0]][1]}", members)
+        group.attempt = self.attempt
+        return group
+
+    def _subgroup(self, name: str, members: list[int]) -> "Group":
         with self._checking():
-            segment = segments.open_segment(self._job.name, f"split-{offers[members[0]][1]}", len(members))
+            segment = segments.open_segment(self._job.name, name, len(members))
         self._communicator.agree(Collective.split, None)
         group = Group(segment, members.index(self.rank), self._communicator.timeout)
-        group.attempt = self.attempt
         group._communicator.crowded |= self._communicator.crowded
         return group
 

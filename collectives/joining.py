@@ -18,7 +18,7 @@ from ringtable.shm.job import JobLike, job_name
 from ringtable.shm.segment import Segment
 from ringtable.shm.waiting import DEFAULT_TIMEOUT, seconds
 
-_START_UP_SECONDS = 60.0  # a short timeout is meant for collectives, not for the imports of a process just launched
+START_UP_SECONDS = 60.0  # a short timeout is meant for collectives, not for the imports of a process just launched
 
 # Each launcher's variables for the rank, the size, the ranks on this host and the attempt.
 _LAUNCHERS = [
@@ -74,6 +74,25 @@ def init(
             segments.remove_dead_groups(group._job.name)
         _world = group
         return group
+
+
+def adopt(group: Group) -> None:
+    """Make the job of a group of all ranks the current one, and give `init` such a group to return. Collective."""
+    global _world
+    with _guard:
+        ready = _world is not None and _still_serves(_world, group.rank, group.size, group._job.name)
+        if not all(group._gather_values("adopt", ready)):
+            _world = group.split(0)
+            _world.attempt = place.attempt if (place := placement()) else 0
+        set_current_job(group._job.name)
+
+
+def job_is_replicated(job: str) -> bool:
+    """Whether ranks on other hosts take their own jobs for this one."""
+    if _world is not None and _world._job.name == job:
+        return _world._spans_hosts
+    place = placement()
+    return place is not None and place.local_size != place.size and job == job_name(None)
 
 
 def join_group(
@@ -139,17 +158,29 @@ def _join_as_launched(job: str, timeout: float) -> Group:
     if place is None:
         return join_group(job, f"alone-{secrets.token_hex(8)}", 0, 1, timeout)
     if place.local_size != place.size:
-        raise ValueError(
-            f"A group lives on one host, but only {place.local_size} of {place.size} ranks are on this one."
-        )
+        return _join_across_hosts(job, place, timeout)
     rank, size = _checked_seat(place.rank, place.size)
-    patience = max(timeout, _START_UP_SECONDS)
+    patience = max(timeout, START_UP_SECONDS)
     if launch := os.environ.get("RINGTABLE_LAUNCH"):
         group = join_group(job, f"world-{launch}", rank, size, patience)
     else:
         group = _join_through_lobby(job, f"world-attempt-{place.attempt}", rank, size, patience)
     group.attempt = place.attempt
     group._communicator.timeout = timeout
+    return group
+
+
+def _join_across_hosts(job: str, place: Placement, timeout: float) -> Group:
+    if "MASTER_PORT" not in os.environ:
+        raise ValueError(
+            f"Only {place.local_size} of {place.size} ranks are on this host, and hosts find each other through "
+            "MASTER_ADDR and MASTER_PORT. Set both, or start the ranks with torchrun."
+        )
+    from ringtable.collectives.hosts import meeting  # loads torch
+
+    store = meeting.launchers_store(place.rank, place.size, timeout)
+    group = meeting.meet(store, place.rank, place.size, job, timeout)
+    group.attempt = place.attempt
     return group
 
 

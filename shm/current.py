@@ -23,6 +23,11 @@ def current_job_name() -> str:
     return _private
 
 
+def is_private(name: str) -> bool:
+    """Whether this is the job that the process made up for want of another."""
+    return name == _private
+
+
 def _job_of_other_launcher() -> str | None:
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env:

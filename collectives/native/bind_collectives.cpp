@@ -120,9 +120,11 @@ void bind_enums(nb::module_& module) {
       .value("late", Cause::late)
       .value("interrupted", Cause::interrupted);
 
-  nb::class_<Reduction>(module, "Reduction").def("__init__", [](Reduction* self, int dtype, int op, int algorithm) {
-    new (self) Reduction{Dtype(dtype), Op(op), Algorithm(algorithm)};
-  });
+  nb::class_<Reduction>(module, "Reduction")
+      .def("__init__", [](Reduction* self, int dtype, int op,
+                          int algorithm) { new (self) Reduction{Dtype(dtype), Op(op), Algorithm(algorithm)}; })
+      .def_prop_ro("op", [](const Reduction& self) { return int(self.op); })
+      .def_prop_ro("algorithm", [](const Reduction& self) { return int(self.algorithm); });
   module.def("name_reductions",
              [](nb::handle ndarray, nb::tuple dtype_list, nb::tuple op_list, nb::tuple algorithm_list) {
                const auto addresses = [](const nb::tuple& objects) {

@@ -4,7 +4,6 @@
 #include "shm/native/isa.hpp"
 #include "shm/native/mapping.hpp"
 #include "shm/native/roster.hpp"
-#include "shm/native/task.hpp"
 #include "shm/native/thread.hpp"
 
 using namespace rt;
@@ -32,8 +31,6 @@ RT_BINDINGS(module) {
       .def("occupant", &Roster::occupant);
   module.attr("ROSTER_BYTES") = Roster::kBytes;
   module.attr("ROSTER_SEATS") = Roster::kSeats;
-
-  nb::class_<Task>(module, "Task").def("run", [](Task& self) { self.run(); }, without_gil);
 
   nb::enum_<Isa>(module, "Isa")
       .value("baseline", Isa::kBaseline)

@@ -1,4 +1,4 @@
-// A thread that runs tasks in the order of posting, and never needs the GIL.
+// A thread that runs tasks in the order of posting, without the GIL.
 #pragma once
 
 #include <exception>

@@ -4,7 +4,7 @@
 
 namespace rt {
 
-// Work for a Lane. It runs without the GIL, so it captures raw pointers and shared_ptrs, never Python objects.
+// Work for a Lane. It runs without the GIL, so it captures raw pointers and shared_ptrs, never nb::objects.
 struct Task {
   std::function<void()> run;
 };

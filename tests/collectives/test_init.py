@@ -120,7 +120,7 @@ def test_init_follows_the_variables_of_each_launcher(children, job, variables, a
 
 def test_mpirun_across_hosts_is_refused():
     variables = {"PMI_RANK": "0", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2"}
-    assert "only 2 of 4" in run_python("import ringtable as rt; rt.init()", env=os.environ | variables).stderr
+    assert "Only 2 of 4" in run_python("import ringtable as rt; rt.init()", env=os.environ | variables).stderr
 
 
 def be_one_of_many(job, rank, size):

@@ -1,0 +1,106 @@
+"""The connection between the leaders of the hosts, and how all ranks come to blame the same ones when it fails."""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from ringtable import _native
+from ringtable._native import BreakageCause
+from ringtable.shm.waiting import poll
+
+Bytes = NDArray[np.uint8]
+
+ROLL_CALL_SECONDS = 1.0
+_SLICE = timedelta(milliseconds=50)
+_NEVER = timedelta(days=365)  # deadlines are kept here, where Ctrl-C is heard
+_UNUSED_TAG = 1
+
+
+class Verdict(NamedTuple):
+    """Why a group is broken: the value of a `BreakageCause`, and the ranks at fault."""
+
+    cause: int
+    ranks: list[int]
+
+
+class LinkFailed(Exception):
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+def settle(store: dist.Store, verdict: Verdict) -> Verdict:
+    """The first verdict that any rank has reached, so that the exits that follow a failure do not hide its cause."""
+    try:
+        return Verdict(*json.loads(store.compare_set("verdict", "", json.dumps(verdict))))
+    except RuntimeError:  # the store has ended with its host
+        return verdict
+
+
+class Link:
+    """A leader's end. Each call waits until `deadline`, and calls `watch` meanwhile."""
+
+    def __init__(
+        self, store: dist.Store, hosts: list[list[int]], host: int, timeout: float, watch: Callable[[], None]
+    ) -> None:
+        self.deadline = math.inf
+        self._store, self._hosts, self._host, self._watch = store, hosts, host, watch
+        patience = timedelta(seconds=min(timeout, _NEVER.total_seconds()))
+        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), host, len(hosts), patience)
+        self._gloo._set_default_timeout(_NEVER)
+        # Gloo's thread must not be the last to hold a tensor: it would free it while the interpreter shuts down.
+        self._last_work: dist.Work | None = None
+
+    def exchange(self, sent: Bytes, sent_sizes: Sequence[int], received: Bytes, received_sizes: Sequence[int]) -> None:
+        """Send the i-th piece of `sent` to host i, and fill the i-th piece of `received` from it."""
+        tensors = torch.from_numpy(received), torch.from_numpy(sent)
+        self._wait(self._gloo.alltoall_base(*tensors, received_sizes, sent_sizes))  # type: ignore[attr-defined]
+
+    def gather(self, own: Bytes, joined: Bytes, sizes: Sequence[int]) -> None:
+        self.exchange(np.tile(own, len(sizes)), [len(own)] * len(sizes), joined, sizes)
+
+    def broadcast(self, data: Bytes, host: int) -> None:
+        self._wait(self._gloo.broadcast(torch.from_numpy(data), host))  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        """Fail every leader's pending and later calls. Gloo hangs up only when a receive times out."""
+        with contextlib.suppress(RuntimeError):
+            other = (self._host + 1) % len(self._hosts)
+            receive = self._gloo.recv([torch.empty(1)], other, _UNUSED_TAG)  # type: ignore[attr-defined]
+            receive.wait(timedelta(milliseconds=1))
+
+    def _wait(self, work: dist.Work) -> None:
+        self._last_work = work
+        while not work.is_completed():
+            with contextlib.suppress(RuntimeError):
+                work.wait(_SLICE)
+                return
+            _native.check_interrupt()
+            self._watch()
+            if time.monotonic() > self.deadline:
+                raise LinkFailed(Verdict(BreakageCause.late.value, self._absent_ranks()))
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise LinkFailed(Verdict(BreakageCause.died.value, self._absent_ranks())) from error
+
+    def _absent_ranks(self) -> list[int]:
+        """The ranks of the hosts that hold up this call. Hanging up brings here every leader that is in it."""
+        absent = others = [host for host in range(len(self._hosts)) if host != self._host]
+        if len(others) > 1:
+            with contextlib.suppress(RuntimeError):
+                self._store.set(f"present/{self._host}", "")
+                self.close()
+                for _ in poll(ROLL_CALL_SECONDS):
+                    absent = [host for host in absent if not self._store.check([f"present/{host}"])]
+                    if self._store.check(["verdict"]):
+                        break
+        return [rank for host in absent or others for rank in self._hosts[host]]

@@ -1,0 +1,47 @@
+"""Lets `init_process_group` work with no address and no port, under launchers that give none."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import parse_qs, urlparse
+
+import torch.distributed as dist
+from torch.distributed.rendezvous import _rendezvous_handlers
+
+from ringtable.collectives import init
+from ringtable.collectives.joining import placement
+
+_torchs_handler = _rendezvous_handlers["env"]
+
+
+def install() -> None:
+    _rendezvous_handlers["env"] = _rendezvous
+
+
+def _rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    place = placement()
+    if place is None or "MASTER_PORT" in os.environ:
+        yield from _torchs_handler(url, **options)
+        return
+    asked = parse_qs(urlparse(url).query)
+    for option, launched in (("rank", place.rank), ("world_size", place.size)):
+        if (given := int(asked.get(option, [launched])[0])) not in (launched, -1):
+            raise ValueError(
+                f"init_process_group got {option}={given}, but the launcher gave {launched}. Leave it out."
+            )
+    yield _store_in_memory(), place.rank, place.size
+
+
+def _store_in_memory() -> dist.Store:
+    """A store in a file that has no name, so nothing is left of it however the ranks end.
+
+    Each rank keeps its descriptor until it exits, since a store opens its file for every call.
+    """
+    group = init()
+    fd = os.memfd_create("ringtable-store") if group.rank == 0 else -1
+    pid, first_fd = group._gather_values("rendezvous", [os.getpid(), fd])[0]
+    with group._checking():
+        if group.rank != 0:
+            fd = os.open(f"/proc/{pid}/fd/{first_fd}", os.O_RDWR)
+    group.barrier()
+    return dist.FileStore(f"/proc/self/fd/{fd}", group.size)

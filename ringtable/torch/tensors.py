@@ -1,0 +1,34 @@
+"""Passing between torch's tensors and the arrays that groups and tables work with."""
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+
+from ringtable.shm.interop import BFLOAT16, as_numpy
+
+
+def as_array(tensor: torch.Tensor) -> Any:
+    """A view that the library takes at once: NumPy's on the host, and the tensor itself on a GPU."""
+    return tensor.detach() if tensor.is_cuda else as_numpy(tensor)
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    """A view of a result, which is a NumPy or a CuPy array."""
+    if not isinstance(array, np.ndarray):
+        return torch.from_dlpack(array)
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def on_current_stream(device: torch.device) -> AbstractContextManager[object]:
+    """A block in which the library's GPU work is ordered on torch's current stream."""
+    if device.type != "cuda":
+        return contextlib.nullcontext()
+    import cupy
+
+    stream: AbstractContextManager[object] = cupy.cuda.Stream.from_external(torch.cuda.current_stream(device))
+    return stream
