@@ -30,6 +30,12 @@ LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set
 KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 HYDRA = ["-launcher", "fork", "-iface", "lo"]
 INTEL = {"I_MPI_FABRICS": "shm", "I_MPI_PIN": "0"}
+# MPICH yields only when it expects threads.
+MPICH_YIELD = {
+    "MPIR_CVAR_POLLS_BEFORE_YIELD": "1",
+    "MPIR_CVAR_POSIX_POLL_FREQUENCY": "1",
+    "MPI4PY_RC_THREAD_LEVEL": "multiple",
+}
 INTEL_YIELD = {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
 
 # Each MPI's package, launcher options, variables, and further variables for when ranks outnumber cores.
@@ -40,7 +46,7 @@ MPIS = {
         {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"},
         {"OMPI_MCA_mpi_yield_when_idle": "1"},
     ),
-    "MPICH": ("mpich", HYDRA, {}, {"MPIR_CVAR_POLLS_BEFORE_YIELD": "1"}),
+    "MPICH": ("mpich", HYDRA, {}, MPICH_YIELD),
 }
 if platform.machine() == "x86_64":
     MPIS["Intel MPI"] = ("impi-rt", HYDRA, INTEL, INTEL_YIELD)
@@ -49,9 +55,10 @@ if platform.machine() == "x86_64":
 METHOD = """\
 A float32 sum in place, called from Python in a loop, on two cores, with all of ringtable's checks on. A figure is the
 slowest rank's time per call, as the median of {rounds} turns; the contenders take their turns in rotation, and each
-one's sum is checked first. ringtable and Gloo start under `ringtable run`. The MPIs run through mpi4py, single-threaded,
+one's sum is checked first. ringtable and Gloo start under `ringtable run`. The MPIs run through mpi4py,
 with pinned ranks, a heap that is never trimmed, and yielding when ranks outnumber cores. "memcpy" is every rank copying
-its array once, all at the same time. Peers: {versions}."""
+its array once, all at the same time. "One pass in place" is every rank negating its array: once the arrays outgrow the
+caches, no allreduce can move fewer bytes than that. Peers: {versions}."""
 
 
 def peer_programs(package: str) -> Path:
@@ -137,6 +144,7 @@ def measure(
             'ringtable, `algorithm="ring"`': (ours, "ring"),
             **{name: (peer, "plain") for name, peer in zip(peers, others, strict=True)},
             "memcpy": (ours, "memcpy"),
+            "one pass in place": (ours, "in place"),
         }
         columns = {
             label: side_by_side(

@@ -30,9 +30,7 @@ def pin(rank: int) -> None:
 
 def mpi(_address: str) -> Library:
     pin(int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"]))
-    import mpi4py
-
-    mpi4py.rc.thread_level = "single"
+    os.environ.setdefault("MPI4PY_RC_THREAD_LEVEL", "single")
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
@@ -69,11 +67,12 @@ def serve(library: Library, address: str) -> None:
         x[:] = library.rank + 1
         if way == "memcpy":
             return functools.partial(np.copyto, np.empty_like(x), x)
+        if way == "in place":
+            return functools.partial(np.negative, x, x)
         call = functools.partial(library.bind(x), algorithm="ring") if way == "ring" else library.bind(x)
         call()
         if (x != library.size * (library.size + 1) // 2).any():
             raise RuntimeError(f"The sum of {count} elements is wrong.")
-        x[:] = 0  # so that repeated sums stay finite
         return call
 
     with Client(address) as benchmark:

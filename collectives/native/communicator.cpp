@@ -12,7 +12,8 @@ namespace {
 
 // A peer with a core of its own is often a chunk behind. One that shares a core can only arrive once we give it up.
 constexpr Patience kWithOwnCore{.spins = 512, .yield_ns = 200'000};
-constexpr Patience kCrowded{.spins = 0, .yield_ns = 200'000};
+constexpr Patience kOnAnotherCore{.spins = 128, .yield_ns = 200'000};
+constexpr Patience kOnThisCore{.spins = 0, .yield_ns = 200'000};
 constexpr size_t kLongestLabel = 2048;
 
 // The longest start of UTF-8 `text` that fits in `bytes`.
@@ -75,9 +76,21 @@ void Communicator::leave() {
   in_call_.store(false, std::memory_order_release);
 }
 
+// In a crowd, giving this core to a rank that has already arrived would only cost two context switches.
+Patience Communicator::patience_at(uint64_t step) {
+  if (!crowded()) return kWithOwnCore;
+  // Relaxed: a stale `cpu` costs a little time, and guards no data.
+  const int cpu = sched_getcpu();
+  if (seat_.cpu.load(std::memory_order_relaxed) != cpu) seat_.cpu.store(cpu, std::memory_order_relaxed);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (layout_.seat(peer).cpu.load(std::memory_order_relaxed) == cpu && !arrived(peer, step)) return kOnThisCore;
+  }
+  return kOnAnotherCore;
+}
+
 // Waits for something that the ranks do before they arrive at `step`. Every failure breaks the group.
 template <class Ready>
-void Communicator::await(Doorbell& bell, uint64_t step, Ready ready) {
+void Communicator::await(Doorbell& bell, uint64_t step, Patience patience, Ready ready) {
   const auto watch = [&] {
     // A rank may exit after its last step, but then all have arrived at it. Hence the second look.
     if (const int dead = first_dead_peer(); dead >= 0 && !ready()) blame(Cause::died, dead);
@@ -87,7 +100,7 @@ void Communicator::await(Doorbell& bell, uint64_t step, Ready ready) {
   };
   Deadline deadline(timeout());
   try {
-    if (wait_until(bell, ready, deadline, watch, crowded() ? kCrowded : kWithOwnCore)) return;
+    if (wait_until(bell, ready, deadline, watch, patience)) return;
   } catch (...) {
     blame(Cause::interrupted, rank_);
     throw;
@@ -105,7 +118,7 @@ void Communicator::step() {
     while (peer < size_ && (peer == rank_ || arrived(peer, step))) ++peer;
     return peer == size_;
   };
-  await(layout_.hall().step_done, step, all_arrived);
+  await(layout_.hall().step_done, step, patience_at(step), all_arrived);
   // Only now, so that sleepers wake once a step and not once for every arrival.
   layout_.hall().step_done.ring();
 }
@@ -119,7 +132,7 @@ void Communicator::agree(const Signature& signature) {
 }
 
 void Communicator::begin_hop() {
-  await(seat_.neighbour_hopped, step_ + 1, [&] {
+  await(seat_.neighbour_hopped, step_ + 1, crowded() ? kOnThisCore : kWithOwnCore, [&] {
     // Pair hop-done, with end_hop(): the left has filled the slot that we read, the right has read the one we fill.
     return neighbour(-1).hops.load(std::memory_order_acquire) >= hops_ &&
            neighbour(1).hops.load(std::memory_order_acquire) + kSlots >= hops_ + 2;

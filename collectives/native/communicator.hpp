@@ -111,8 +111,9 @@ class Communicator {
 
   void enter(const Purpose& purpose);
   void leave();
+  Patience patience_at(uint64_t step);
   template <class Ready>
-  void await(Doorbell& bell, uint64_t step, Ready ready);
+  void await(Doorbell& bell, uint64_t step, Patience patience, Ready ready);
   int first_dead_peer() const;
   void blame_slowest(uint64_t step);
   void blame(Cause cause, int rank);

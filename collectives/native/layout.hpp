@@ -49,6 +49,7 @@ struct Hall {
 struct Seat {
   alignas(kLinePair) std::atomic<MemberId> member;
   std::atomic<int32_t> pid;  // only for showing to people
+  std::atomic<int32_t> cpu;  // where it last stepped, if the group is crowded
   Breakage breakage;
   alignas(kLinePair) std::atomic<uint64_t> calls;  // this and the next are for monitors
   std::atomic<Collective> inside;
