@@ -17,10 +17,13 @@ def _place(cpu: int) -> tuple[int, ...]:
 def divide_cores(ranks: int) -> list[list[int]]:
     """Each rank's CPUs, with the threads of a core and the cores of a socket kept together.
 
-    Ranks that outnumber the CPUs all get every one, for the scheduler to share out.
+    Ranks that outnumber the CPUs are dealt out if that comes out even: the scheduler takes ranks that yield for
+    cache-hot, and is slow to balance them. Otherwise all get every CPU.
     """
     cpus = sorted(os.sched_getaffinity(0), key=_place)
-    return [cpus] * ranks if ranks > len(cpus) else [share.tolist() for share in np.array_split(cpus, ranks)]
+    if ranks <= len(cpus):
+        return [share.tolist() for share in np.array_split(cpus, ranks)]
+    return [cpus if ranks % len(cpus) else [cpus[rank * len(cpus) // ranks]] for rank in range(ranks)]
 
 
 def thread_limits(ranks: int) -> dict[str, str]:
