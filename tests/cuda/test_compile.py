@@ -1,0 +1,85 @@
+"""The real CuPy and NVRTC, as far as they go with no GPU."""
+
+import importlib.util
+import json
+
+import pytest
+
+from tests.gpu.workers import STANDIN
+from tests.support import ROOT, run_python
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="this needs CuPy")
+
+FILES = sorted(
+    str(path.relative_to(ROOT)) for folder in ("collectives", "tables") for path in (ROOT / folder).rglob("*.cu")
+)
+
+_COMPILE = """
+    import json, sys
+    from cupy.cuda import nvrtc
+    from ringtable.shm.cuda import kernels
+
+    logs = {}
+    for file in sys.argv[2:]:
+        program = nvrtc.createProgram(kernels.source_of(file), file, [], [])
+        added_by_cupy = ["-ftz=true", "--device-as-default-execution-space", f"-arch={sys.argv[1]}"]
+        try:
+            nvrtc.compileProgram(program, [*kernels.OPTIONS, *added_by_cupy, "--ptxas-options=-v"])
+        except nvrtc.NVRTCError:
+            sys.exit(nvrtc.getProgramLog(program))
+        assert nvrtc.getCUBIN(program)
+        logs[file] = nvrtc.getProgramLog(program)
+    print(json.dumps(logs))
+"""
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_every_kernel_compiles_without_a_warning_and_keeps_its_values_in_registers(architecture):
+    compiled = run_python(_COMPILE, architecture, *FILES)
+    assert compiled.returncode == 0, compiled.stderr
+    logs = json.loads(compiled.stdout)
+    assert sorted(logs) == FILES != []
+    for log in logs.values():
+        assert "warning" not in log, log
+        frames = [line for line in log.splitlines() if "stack frame" in line]
+        assert frames, log
+        assert all(line.split()[0] == "0" for line in frames), log
+
+
+_DESCRIBE = """
+    import inspect, json, re, sys, types
+    sys.path[:0] = sys.argv[1:]
+    import cupy
+
+    def parameters(thing):
+        for each in (thing, getattr(thing, "__init__", None)):
+            if isinstance(each, types.FunctionType) and not (thing is cupy.ndarray and not sys.argv[1:]):
+                return [name for name in inspect.signature(each).parameters if name != "self"]
+        # Cython writes a signature at the head of the docstring.
+        if found := re.match(r"\\s*[\\w.]+\\((.*)\\)", thing.__doc__ or ""):
+            words = [re.sub("=.*", "", each).split() for each in found[1].split(",")]
+            return [each[-1].lstrip("*") for each in words if each and each[-1] not in ("self", "*")]
+
+    described = {}
+    for path in ("cupy", "cupy.cuda", "cupy.cuda.runtime", "cupy.ndarray", "cupy.cuda.Stream", "cupy.cuda.Event",
+                 "cupy.cuda.Device", "cupy.RawModule"):
+        for name in dir(owner := eval(path)):
+            thing = getattr(owner, name, None)
+            ours = str(getattr(thing, "__module__", "")).startswith(("cupy._arrays", "cupy._kernels", "cupy.cuda"))
+            if not name.startswith("_") and (not sys.argv[1:] or ours or type(thing) is int):
+                described[f"{path}.{name}"] = thing if type(thing) is int else callable(thing) and parameters(thing)
+    print(json.dumps(described))
+"""
+
+
+def test_the_standin_has_no_name_constant_or_parameter_that_cupy_lacks():
+    runs = run_python(_DESCRIBE), run_python(_DESCRIBE, STANDIN)
+    assert [run.returncode for run in runs] == [0, 0], [run.stderr for run in runs]
+    real, standin = (json.loads(run.stdout) for run in runs)
+    assert len(standin) > 50
+    for name, offered in standin.items():
+        assert name in real
+        if isinstance(offered, int):
+            assert offered == real[name], name
+        elif real[name]:
+            assert [each for each in real[name] if each in offered] == offered, name
