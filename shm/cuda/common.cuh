@@ -26,8 +26,8 @@ __device__ inline uint16_t float_to_half(float value) {
 #define RT_INLINE __device__ __forceinline__
 
 constexpr int kThreads = 256;  // in every block
-constexpr int kWarp = 32;
-constexpr unsigned kWholeWarp = 0xffffffff;
+[[maybe_unused]] constexpr int kWarp = 32;
+[[maybe_unused]] constexpr unsigned kWholeWarp = 0xffffffff;
 
 RT_INLINE int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 RT_INLINE int64_t thread_count() { return int64_t{gridDim.x} * kThreads; }
