@@ -22,7 +22,7 @@ __device__ inline uint16_t float_to_half(float value) {
 }
 #endif
 
-#define RT_KERNEL extern "C" __global__ void __launch_bounds__(kThreads)
+#define RT_KERNEL extern "C" __global__ void __launch_bounds__(kThreads, 4)
 #define RT_INLINE __device__ __forceinline__
 
 constexpr int kThreads = 256;  // in every block
