@@ -15,7 +15,7 @@ DTYPES: tuple[np.dtype[Any], ...] = (np.dtype("f2"), BFLOAT16, *map(np.dtype, ("
 OPS = tuple(map(sys.intern, ("sum", "mean", "max", "min", "prod")))
 ALGORITHMS = tuple(map(sys.intern, ("auto", "ring", "direct")))
 
-_native.name_reductions(np.ndarray, DTYPES, OPS, ALGORITHMS)
+_native.name_reductions(np.ndarray, tuple(dtype.type for dtype in DTYPES), OPS, ALGORITHMS)
 
 dtype_name = functools.lru_cache(str)  # NumPy takes microseconds to word a dtype
 

@@ -50,6 +50,9 @@ bool recognise(const std::vector<const void*>& known, const void* object, Enum& 
   return found != known.end();
 }
 
+// By its scalar type, since an array that was unpickled has a dtype object of its own.
+const void* identity(const NumpyDtype* dtype) { return dtype->byte_order == '=' ? dtype->scalar : nullptr; }
+
 const NumpyArray* as_array(nb::handle object) {
   return PyObject_TypeCheck(object.ptr(), ndarray_type) ? reinterpret_cast<NumpyArray*>(object.ptr()) : nullptr;
 }
@@ -81,7 +84,7 @@ struct Member : Communicator, std::enable_shared_from_this<Member> {
     constexpr int kUsual = NumpyArray::kContiguous | NumpyArray::kWritable;
     if (!source || !target || (target->flags & kUsual) != kUsual) return false;
     Reduction reduction;
-    if (!recognise(dtypes, source->dtype, reduction.dtype) || !recognise(ops, op.ptr(), reduction.op) ||
+    if (!recognise(dtypes, identity(source->dtype), reduction.dtype) || !recognise(ops, op.ptr(), reduction.op) ||
         !recognise(algorithms, algorithm.ptr(), reduction.algorithm) ||
         (reduction.op == Op::mean && reduction.dtype >= Dtype::int32)) {
       return false;
@@ -89,7 +92,7 @@ struct Member : Communicator, std::enable_shared_from_this<Member> {
     const Operand in = operand(x), result = source == target ? in : operand(out);
     if (source != target) {
       const bool alike =
-          source->dtype == target->dtype && in.array.contiguous() &&
+          identity(source->dtype) == identity(target->dtype) && in.array.contiguous() &&
           std::equal(source->shape, source->shape + source->axes, target->shape, target->shape + target->axes);
       if (!alike || size_t(std::abs(in.array.data() - result.array.data())) < in.array.bytes()) return false;
     }

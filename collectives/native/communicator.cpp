@@ -105,8 +105,7 @@ void Communicator::await(Doorbell& bell, uint64_t step, Patience patience, Ready
     blame(Cause::interrupted, rank_);
     throw;
   }
-  blame_slowest(step);
-  throw_breakage();
+  if (blame_slowest(step)) throw_breakage();
 }
 
 void Communicator::step() {
@@ -168,15 +167,18 @@ int Communicator::first_dead_peer() const {
 }
 
 // Ranks that are held up in the ring are late too, but only those with the fewest hops wait for nobody.
-void Communicator::blame_slowest(uint64_t step) {
-  if (broken()) return;
+// False if the last rank has arrived since the deadline.
+bool Communicator::blame_slowest(uint64_t step) {
+  if (broken()) return true;
   std::vector<uint64_t> progress(size_, UINT64_MAX);
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_ && !arrived(peer, step)) progress[peer] = layout_.seat(peer).hops.load(std::memory_order_relaxed);
   }
   const uint64_t least = std::ranges::min(progress);
+  if (least == UINT64_MAX) return false;
   for (int peer = 0; peer < size_; ++peer) seat_.breakage.blamed[peer] = peer != rank_ && progress[peer] == least;
   break_group(Cause::late);
+  return true;
 }
 
 void Communicator::blame(Cause cause, int rank) {

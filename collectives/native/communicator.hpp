@@ -115,7 +115,7 @@ class Communicator {
   template <class Ready>
   void await(Doorbell& bell, uint64_t step, Patience patience, Ready ready);
   int first_dead_peer() const;
-  void blame_slowest(uint64_t step);
+  bool blame_slowest(uint64_t step);
   void blame(Cause cause, int rank);
   void break_group(Cause cause);
   [[noreturn]] void throw_breakage() const;

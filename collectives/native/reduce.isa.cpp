@@ -81,9 +81,9 @@ template <class Item, size_t kLanes>
     return _mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT);
 #endif
   } else {
-    Narrow bits = {};
+    uint16_t bits[kLanes];
     for (size_t lane = 0; lane < kLanes; ++lane) bits[lane] = Item::from(wide[lane]).bits;
-    return bits;
+    return std::bit_cast<Narrow>(bits);
   }
 }
 

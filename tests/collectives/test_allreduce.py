@@ -198,3 +198,18 @@ def many_calls_with_delays(group, calls):
 
 def test_8_ranks_finish_10000_checked_calls_with_random_delays():
     run(8, many_calls_with_delays, 10_000)
+
+
+def reduce_as_sent(group, x):
+    return group.allreduce(x).tolist()
+
+
+def reduce_swapped(group):
+    group.allreduce(np.ones(3, np.dtype("f4").newbyteorder()))
+
+
+def test_an_unpickled_array_is_reduced_unless_its_bytes_are_swapped():
+    for dtype in DTYPES:
+        assert run(2, reduce_as_sent, np.ones(3, dtype)) == [[2, 2, 2]] * 2
+    with pytest.RaisesGroup(TypeError, TypeError):
+        run(2, reduce_swapped)
