@@ -8,6 +8,7 @@
 #include "collectives/native/buffers.hpp"
 #include "collectives/native/monitor.hpp"
 #include "shm/native/bindings.hpp"
+#include "shm/native/numpy.hpp"
 #include "shm/native/task.hpp"
 
 using namespace rt;
@@ -15,29 +16,6 @@ using namespace rt::collectives;
 using namespace nb::literals;
 
 namespace {
-
-// The leading fields of NumPy 2's objects, which are part of its ABI. Asking for a buffer instead would take as long
-// as a small allreduce, and would fail for bfloat16.
-struct NumpyDtype {
-  PyObject head;
-  PyTypeObject* scalar;
-  char kind, code, byte_order, unused;
-  int number;
-  uint64_t flags;
-  intptr_t item_bytes;
-};
-
-struct NumpyArray {
-  static constexpr int kContiguous = 0x1, kWritable = 0x400;
-
-  PyObject head;
-  char* data;
-  int axes;
-  intptr_t *shape, *strides;
-  PyObject* base;
-  NumpyDtype* dtype;
-  int flags;
-};
 
 // Python objects that are recognised by their address, in the order of the matching enum. They live for ever.
 PyTypeObject* ndarray_type;

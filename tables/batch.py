@@ -1,0 +1,134 @@
+"""Lookups and updates of many tables in one native call, and one collective exchange.
+
+A part is `(table, ids, offsets, weights, combiner, array)`. The array holds the results or the gradients, and has the
+shape `ids.shape + (dim,)`, or with offsets `(bags, dim)`. NumPy integers and float32 rows with any even spacing go
+straight to the native code; everything else is converted here. All parts are checked before anything is written.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringtable import _native
+from ringtable.collectives.group import Group
+from ringtable.tables import inputs
+
+if TYPE_CHECKING:
+    from ringtable.tables.table import Table
+
+Part = tuple["Table", Any, Any, Any, str | None, Any]
+
+_native.name_table_types(np.ndarray, np.empty, np.dtype(np.float32))
+
+# The handles that have ever had an asynchronous call. While there are none, no call need look for requests to wait for.
+asynchronous: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionary()
+
+
+def lookup_many(parts: Sequence[Part]) -> list[Any]:
+    """Fill each part's array, or a new one where it is None, and return the arrays."""
+    if asynchronous:
+        _drain(parts)
+    results = _native.lookup_parts(parts)
+    return _convert_and_look_up(parts) if results is None else results
+
+
+def update_many(parts: Sequence[Part], lr: float | None = None, group: Group | None = None, op: str = "sum") -> None:
+    """Step each table once with all its parts. The ranks of a group name the same tables in the same order."""
+    if asynchronous:
+        _drain(parts)
+    if group is not None:
+        _update_together(parts, lr, group, op)
+        return
+    _check_op(op)
+    lr = inputs.as_rate(lr)
+    if not _native.update_parts(parts, lr):
+        _native.update_parts([with_values(part, "grads") for part in parts], lr)
+
+
+def without_array(part: Part) -> tuple[Part, tuple[int, ...]]:
+    """The part in the form that the native code takes, with None for its array; and that array's shape."""
+    table, ids, offsets, weights, combiner, _ = part
+    config = table.config
+    ids = inputs.as_ids(config, ids)
+    inputs.check_combiner(config, combiner)
+    if offsets is None:
+        if weights is not None:
+            raise ValueError(f"Table {config.name!r}: weights are for bags, so they need offsets.")
+        return (table, ids, None, None, None, None), (*ids.shape, config.dim)
+    if ids.ndim != 1:
+        raise ValueError(f"Table {config.name!r}: ids with offsets must have one axis, not shape {ids.shape}.")
+    offsets = inputs.as_offsets(config, offsets)
+    if weights is not None:
+        weights = inputs.as_floats(config, "weights", weights, ids.shape)
+    return (table, ids, offsets, weights, combiner, None), (len(offsets) - 1, config.dim)
+
+
+def with_values(part: Part, what: str) -> Part:
+    """The same for a part whose array is read."""
+    usual, shape = without_array(part)
+    return (*usual[:5], inputs.as_floats(part[0].config, what, part[5], shape))
+
+
+def with_target(part: Part) -> tuple[Part, NDArray[np.float32] | None]:
+    """The same for a part whose array is written; and the array to copy that to afterwards, if any."""
+    usual, shape = without_array(part)
+    target = None if part[5] is None else inputs.as_target(part[0].config, part[5], shape)
+    if target is not None and target.flags.c_contiguous and target.flags.aligned and target.dtype.byteorder == "=":
+        return (*usual[:5], target), None
+    return (*usual[:5], np.empty(shape, np.float32)), target
+
+
+def _convert_and_look_up(parts: Sequence[Part]) -> list[Any]:
+    converted = [with_target(part) for part in parts]
+    _native.lookup_task([usual for usual, _ in converted]).run()
+    for usual, target in converted:
+        if target is not None:
+            target[...] = usual[5]
+    return [usual[5] if part[5] is None else part[5] for part, (usual, _) in zip(parts, converted, strict=True)]
+
+
+def _drain(parts: Sequence[Part]) -> None:
+    for part in parts:
+        part[0]._drain()
+
+
+def _check_op(op: str) -> None:
+    if op not in ("sum", "mean"):
+        raise ValueError(f"op must be 'sum' or 'mean', not {op!r}.")
+
+
+def _update_together(parts: Sequence[Part], lr: float | None, group: Group, op: str) -> None:
+    if not hasattr(group, "_exchange_bytes"):
+        raise TypeError(f"group must come from rt.init or rt.launch, not be {group!r}.")
+    with group._checking():
+        _check_op(op)
+        lr = inputs.as_rate(lr)
+        labels, job = {}, group._job.name
+        for part in parts:
+            table = part[0]
+            labels[table._label] = None
+            if table.job != job:
+                raise ValueError(
+                    f"Table {table.name!r} belongs to job {table.job!r}, and the group to job {job!r}. "
+                    "Make the table after rt.init, or pass it the same job=."
+                )
+        update = _native.TableUpdate.start(parts, lr)
+        if update is None:
+            parts = [with_values(part, "grads") for part in parts]
+            update = _native.TableUpdate.start(parts, lr)
+        assert update is not None
+    first = group._local_rank == 0
+    tag = f"update with lr={lr}, op={op!r} of {', '.join(labels)}"
+    try:
+        with group._exchange_bytes(update.packed_bytes(), update.pack, tag) as parcels:
+            update.prepare(parcels, group.size if op == "mean" else 1, group._local_rank, group._local_size)
+            # Only now: a rank that held saves off while it waited could be waiting for the rank that saves.
+            if first:
+                update.enter()
+            group._agree("")  # no rank writes until all know that they can
+            update.apply(first)
+    finally:
+        update.end()

@@ -1,0 +1,100 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+
+#include "shm/native/bindings.hpp"
+#include "tables/native/writer.hpp"
+
+using namespace rt;
+using namespace nb::literals;
+
+namespace {
+
+// Arrays come as addresses, or 0 for none: tables/store.py has checked their sizes and holds them meanwhile.
+Chunk chunk_at(uintptr_t keys, uintptr_t weights, uintptr_t slots, uintptr_t scores, size_t rows) {
+  return {reinterpret_cast<uint64_t*>(keys), reinterpret_cast<std::byte*>(weights), reinterpret_cast<std::byte*>(slots),
+          reinterpret_cast<uint64_t*>(scores), rows};
+}
+
+Entry entry_for(bool paused) { return paused ? Entry::kAtOnce : Entry::kWhenUnpaused; }
+
+template <std::atomic<uint64_t> Control::* kCounter>
+void bind_counter(nb::class_<Store>& store, const char* name) {
+  store.def_prop_rw(
+      name, [](Store& self) { return (self.control().*kCounter).load(); },
+      [](Store& self, uint64_t value) {
+        self.require_writable();
+        (self.control().*kCounter).store(value);
+      });
+}
+
+}  // namespace
+
+RT_BINDINGS(module) {
+  const nb::call_guard<WithoutGil> without_gil;
+
+  nb::class_<Shape>(module, "StoreShape")
+      .def("__init__",
+           [](Shape* self, size_t weight_bytes, size_t slot_bytes, uint64_t rows, uint64_t max_rows, int eviction,
+              uint32_t min_count) {
+             new (self) Shape{weight_bytes, slot_bytes, rows, max_rows, Eviction(eviction), min_count};
+           })
+      .def("bytes", [](const Shape& self, uint64_t rows) { return Layout(self).bytes(rows); });
+
+  nb::class_<Store> store(module, "Store");
+  bind_counter<&Control::version>(store, "version");
+  bind_counter<&Control::clock>(store, "clock");
+  store
+      .def(nb::init<std::string, const Shape&, std::shared_ptr<Mapping>, std::shared_ptr<Mapping>,
+                    std::shared_ptr<Roster>, std::shared_ptr<Store>>(),
+           "name"_a, "shape"_a, "main"_a, "side"_a.none(), "roster"_a, "waiting"_a.none())
+      .def("size", &Store::size, without_gil)
+      .def("bytes", &Store::bytes, without_gil)
+      .def("row_limit", &Store::row_limit)
+      .def("require_writable", &Store::require_writable)
+      .def_prop_rw("dropped", &Store::dropped,
+                   [](Store& self, bool dropped) {
+                     self.require_writable();
+                     self.control().dropped.store(dropped);
+                   })
+      .def("counters", &Store::counters)
+      .def("pause", &Store::pause, without_gil)
+      .def("drain", &Store::drain, without_gil)
+      .def("resume", &Store::resume)
+      .def(
+          "mark",
+          [](Store& self) {
+            const Cursor cursor = self.mark();
+            return std::pair(cursor.epoch, cursor.removals);
+          },
+          without_gil)
+      .def("removed_since",
+           [](Store& self, uint64_t epoch, uint64_t removals) -> std::optional<nb::bytes> {
+             std::vector<uint64_t> keys;
+             if (const WithoutGil unlocked; !self.removed_since({epoch, removals}, keys)) return std::nullopt;
+             return nb::bytes(keys.data(), keys.size() * sizeof(uint64_t));
+           })
+      .def(
+          "export",
+          [](Store& self, uint64_t next, uint64_t since, uintptr_t keys, uintptr_t weights, uintptr_t slots,
+             uintptr_t scores, size_t rows) {
+            const size_t count = self.export_rows(next, since, chunk_at(keys, weights, slots, scores, rows));
+            return std::pair(count, next);
+          },
+          without_gil)
+      .def(
+          "restore",
+          [](Store& self, bool paused, uint64_t first_row, uintptr_t keys, uintptr_t weights, uintptr_t slots,
+             uintptr_t scores, size_t rows) {
+            Writer(self, entry_for(paused)).restore(chunk_at(keys, weights, slots, scores, rows), first_row);
+          },
+          without_gil)
+      .def(
+          "remove",
+          [](Store& self, bool paused, uintptr_t keys, size_t count) {
+            return Writer(self, entry_for(paused)).remove({reinterpret_cast<const uint64_t*>(keys), count});
+          },
+          without_gil)
+      .def("clear", [](Store& self, bool paused) { Writer(self, entry_for(paused)).clear(); }, without_gil);
+}

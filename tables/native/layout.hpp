@@ -1,0 +1,118 @@
+// What a store's segment holds. Zeroed memory is an empty store. docs/internals/tables.md tells the protocols.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "shm/native/owned_lock.hpp"
+
+namespace rt {
+
+inline constexpr uint64_t kNoRow = UINT64_MAX;
+
+constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+// The first word of a row: its lock, its sequence number and its stamp, so that one store commits all three.
+struct Word {
+  static constexpr uint64_t kHolder = 0xff;  // 1 + the seat of the writer that has the row, or 0
+  static constexpr uint64_t kLive = 0x100;   // a hashed row holds a key
+  static constexpr uint64_t kTick = 0x200;
+  static constexpr int kStampShift = 36;
+  static constexpr uint64_t kSequence = (uint64_t{1} << kStampShift) - kTick;
+
+  static uint64_t epoch(uint64_t word) { return word >> kStampShift; }
+  // The unlocked word that follows `word`. `marks` is a stamp and kLive.
+  static uint64_t next(uint64_t word, uint64_t marks) { return ((word + kTick) & kSequence) | marks; }
+  static uint64_t marks(uint64_t word) { return word & ~(kSequence | kHolder); }
+};
+
+enum class Eviction { kNone, kLru, kLfu };
+
+struct Shape {
+  size_t weight_bytes = 0, slot_bytes = 0;  // multiples of 4
+  uint64_t rows = 0;                        // 0: hashed
+  uint64_t max_rows = 0;                    // 0: no limit
+  Eviction eviction = Eviction::kNone;
+  uint32_t min_count = 1;
+
+  bool hashed() const { return rows == 0; }
+  bool evicts() const { return eviction != Eviction::kNone; }
+};
+
+struct Control {
+  static constexpr uint32_t kMostSeats = 128, kStripes = 8;
+
+  alignas(kCacheLine) std::atomic<uint64_t> capacity;  // hashed rows that have memory
+  std::atomic<uint64_t> index;                         // the newest index, as Index::place() packs it
+  std::atomic<uint64_t> epoch;                         // the stamp of rows written now
+  std::atomic<uint32_t> seats_used;                    // no seat from here on was ever taken
+  std::atomic<bool> dropped;
+  OwnedLock pause;
+
+  // The lock guards the rest of this block, the index, and which rows are live.
+  alignas(kCacheLine) OwnedLock structure;
+  std::atomic<uint64_t> live, used;  // rows that hold a key; rows that ever did
+  uint64_t free_rows;                // 1 + the first free row, whose key names the next in the same way
+  uint64_t side_bytes;               // handed out from the side segment
+  uint64_t log;                      // the ring of removed keys: offset in the side segment | log2 of its length
+  uint64_t removals, oldest_removal, oldest_epoch;  // the last two bound the cursors that can give a delta
+
+  alignas(kCacheLine) std::atomic<uint64_t> version, clock;
+  Doorbell seat_freed;
+  std::atomic<MemberId> seats[kMostSeats];
+
+  struct alignas(kCacheLine) Counters {
+    std::atomic<uint64_t> lookups, updates;
+  } counters[kStripes];
+};
+
+// The segment is the Control, an undo record for each seat, and the rows.
+//   undo record:  row number | padding | weights | slots
+//   fixed rows:   all the weights, so that a lookup reads nothing else; then for each row, word | slots
+//   hashed rows:  word | key | score, if it evicts | weights | slots
+struct Layout {
+  static constexpr size_t kKey = 8, kScore = 16, kUndoData = kCacheLine;
+
+  explicit Layout(const Shape& shape) {
+    undo_stride = round_up(kUndoData + shape.weight_bytes + shape.slot_bytes, kCacheLine);
+    // Short rows get many seats. Very long ones get few, for each seat takes as much memory as a row.
+    const size_t fewest = std::clamp<size_t>((size_t{4} << 20) / undo_stride, 2, 32);
+    seats = std::clamp<size_t>((size_t{64} << 10) / undo_stride, fewest, Control::kMostSeats);
+    const size_t start = round_up(sizeof(Control) + seats * undo_stride, 4 * kCacheLine);
+    if (shape.hashed()) {
+      const size_t lead = shape.evicts() ? kScore + 8 : kScore;
+      heads = start;
+      weights = start + lead;
+      slots = lead + shape.weight_bytes;
+      head_stride = weight_stride = round_up(slots + shape.slot_bytes, 8);
+    } else {
+      weights = start;
+      weight_stride = shape.weight_bytes;
+      heads = round_up(start + shape.rows * weight_stride, kCacheLine);
+      slots = 8;
+      head_stride = round_up(slots + shape.slot_bytes, 8);
+    }
+  }
+
+  size_t bytes(uint64_t rows) const { return heads + rows * head_stride; }
+
+  size_t undo_stride, seats, weights, weight_stride, heads, head_stride;
+  size_t slots;  // from a row's head
+};
+
+#ifdef __SANITIZE_THREAD__
+extern "C" void AnnotateIgnoreReadsBegin(const char*, int);
+extern "C" void AnnotateIgnoreReadsEnd(const char*, int);
+// A scope whose reads may meet a write on purpose: they are checked against the row's word afterwards.
+struct OptimisticReads {
+  OptimisticReads() { AnnotateIgnoreReadsBegin(__FILE__, __LINE__); }
+  ~OptimisticReads() { AnnotateIgnoreReadsEnd(__FILE__, __LINE__); }
+};
+#else
+struct [[maybe_unused]] OptimisticReads {};
+#endif
+
+}  // namespace rt

@@ -1,0 +1,158 @@
+// Vectors of floats, as wide as the instruction set that the including file is compiled for. Every operation is
+// exactly rounded and sums have a fixed order, so all widths give the same bits.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+
+#include "tables/native/portable.hpp"
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+#define RT_INLINE [[gnu::always_inline]] inline
+#define RT_LAMBDA __attribute__((always_inline))
+
+namespace rt {
+
+#if defined(__AVX512F__)
+inline namespace lanes16 {
+inline constexpr size_t kLanes = 16;
+#elif defined(__AVX2__)
+inline namespace lanes8 {
+inline constexpr size_t kLanes = 8;
+#else
+inline namespace lanes4 {
+inline constexpr size_t kLanes = 4;
+#endif
+
+struct Vec {
+  using Raw = float __attribute__((vector_size(kLanes * sizeof(float))));
+  Raw raw;
+
+  Vec() = default;
+  RT_INLINE Vec(Raw lanes) : raw(lanes) {}
+  RT_INLINE Vec(float value) : raw(value - Raw{}) {}
+
+  // The first `count` lanes; the rest are zero.
+  RT_INLINE static Vec load(const void* from, size_t count = kLanes) {
+    Raw lanes{};
+    if (__builtin_constant_p(count) && count == kLanes) {
+      std::memcpy(&lanes, from, sizeof lanes);
+      return lanes;
+    }
+#if defined(__AVX512F__)
+    lanes = _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif defined(__AVX2__)
+    const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+    lanes = _mm256_maskload_ps(static_cast<const float*>(from), mask);
+#else
+    for (size_t lane = 0; lane < count; ++lane) lanes[lane] = static_cast<const float*>(from)[lane];
+#endif
+    return lanes;
+  }
+
+  RT_INLINE void store(void* to, size_t count = kLanes) const {
+    if (__builtin_constant_p(count) && count == kLanes) return void(std::memcpy(to, &raw, sizeof raw));
+#if defined(__AVX512F__)
+    _mm512_mask_storeu_ps(to, (1u << count) - 1, raw);
+#else
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      if (lane < count) static_cast<float*>(to)[lane] = raw[lane];
+    }
+#endif
+  }
+
+  // With zeros after the first `count` lanes.
+  RT_INLINE Vec first(size_t count) const {
+    if (__builtin_constant_p(count) && count == kLanes) return *this;
+    static constexpr float kPlaces[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(kPlaces).raw < Vec(static_cast<float>(static_cast<int>(count))).raw ? raw : Raw{};
+  }
+
+  RT_INLINE friend Vec operator+(Vec a, Vec b) { return a.raw + b.raw; }
+  RT_INLINE friend Vec operator-(Vec a, Vec b) { return a.raw - b.raw; }
+  RT_INLINE friend Vec operator*(Vec a, Vec b) { return a.raw * b.raw; }
+  RT_INLINE friend Vec operator/(Vec a, Vec b) { return a.raw / b.raw; }
+  RT_INLINE void operator+=(Vec other) { raw += other.raw; }
+  RT_INLINE void operator-=(Vec other) { raw -= other.raw; }
+
+  RT_INLINE friend Vec root(Vec value) {
+#if defined(__AVX512F__)
+    return Raw(_mm512_maskz_sqrt_ps(0xffff, value.raw));
+#elif defined(__AVX2__)
+    return Raw(_mm256_sqrt_ps(value.raw));
+#else
+    for (size_t lane = 0; lane < kLanes; ++lane) value.raw[lane] = __builtin_sqrtf(value.raw[lane]);
+    return value;
+#endif
+  }
+
+  [[gnu::noinline]] friend Vec power(Vec base, float exponent) {
+    for (size_t lane = 0; lane < kLanes; ++lane) base.raw[lane] = __builtin_powf(base.raw[lane], exponent);
+    return base;
+  }
+
+  RT_INLINE friend Vec clamp(Vec value, Vec low, Vec high) {
+    const Raw raised = value.raw < low.raw ? low.raw : value.raw;
+    return raised > high.raw ? high.raw : raised;
+  }
+};
+
+// Calls `each(first, count)` for the vectors of a row, of which only the last can be short.
+template <class Each>
+RT_INLINE void for_vectors(size_t length, Each&& each) {
+  size_t at = 0;
+#pragma GCC unroll 1
+  for (; at + kLanes <= length; at += kLanes) each(at, kLanes);
+  if (at < length) each(at, length - at);
+}
+
+// The same, unrolled, unless `kLength` is 0.
+template <size_t kLength, class Each>
+RT_INLINE void for_vectors(size_t length, Each&& each) {
+  if constexpr (kLength == 0) {
+    for_vectors(length, each);
+  } else {
+#pragma GCC unroll 32
+    for (size_t at = 0; at < kLength; at += kLanes) each(at, kLanes);
+  }
+}
+
+// Sixteen running sums, whatever the width of a vector.
+struct Sum16 {
+  static constexpr size_t kVectors = 16 / kLanes;
+  Vec parts[kVectors] = {};
+
+  RT_INLINE void add(size_t first, Vec terms) { parts[first / kLanes % kVectors] += terms; }
+
+  RT_INLINE float total() const {
+    using Four = float __attribute__((vector_size(16)));
+#if defined(__AVX512F__)
+    const auto eight = __builtin_shufflevector(parts[0].raw, parts[0].raw, 0, 1, 2, 3, 4, 5, 6, 7) +
+                       __builtin_shufflevector(parts[0].raw, parts[0].raw, 8, 9, 10, 11, 12, 13, 14, 15);
+#elif defined(__AVX2__)
+    const auto eight = parts[0].raw + parts[1].raw;
+#endif
+#if defined(__AVX2__)
+    const Four four = Four{eight[0], eight[1], eight[2], eight[3]} + Four{eight[4], eight[5], eight[6], eight[7]};
+#else
+    const Four four = (parts[0].raw + parts[2].raw) + (parts[1].raw + parts[3].raw);
+#endif
+    return (four[0] + four[2]) + (four[1] + four[3]);
+  }
+};
+
+// For rows, which are too short to be worth a call of memcpy.
+RT_INLINE void copy_words(void* to, const void* from, size_t bytes) {
+  if (bytes == sizeof(float)) return void(std::memcpy(to, from, sizeof(float)));
+  for_vectors(bytes / sizeof(float), [&](size_t at, size_t count) RT_LAMBDA {
+    const Vec words = Vec::load(static_cast<const float*>(from) + at, count);
+    asm("" : "+r"(to));  // or the compiler would turn the loop back into that call
+    words.store(static_cast<float*>(to) + at, count);
+  });
+}
+
+}  // inline namespace
+}  // namespace rt

@@ -1,0 +1,171 @@
+#include "tables/native/store.hpp"
+
+#include "shm/native/fault.hpp"
+#include "tables/native/structure.hpp"
+
+namespace rt {
+
+uint64_t Rows::find(uint64_t wanted) const {
+  return index.find(Index::hash(wanted), [&](uint64_t row) {
+    // Pair row-committed, with the store that makes a row live.
+    return row < capacity && holds(row, word(row).load(std::memory_order_acquire), wanted);
+  });
+}
+
+Store::Store(std::string name, const Shape& shape, std::shared_ptr<Mapping> main, std::shared_ptr<Mapping> side,
+             std::shared_ptr<Roster> roster, std::shared_ptr<Store> waiting)
+    : name(std::move(name)),
+      shape(shape),
+      layout(shape),
+      waiting(std::move(waiting)),
+      main_(std::move(main)),
+      side_(std::move(side)),
+      roster_(std::move(roster)),
+      control_(*reinterpret_cast<Control*>(main_->cover(layout.bytes(shape.rows)))) {}
+
+void Store::require_writable() const {
+  if (!writable()) throw Fault("readonly_table", {{"table", name}});
+}
+
+Rows Store::rows() const {
+  uint64_t capacity = shape.rows;
+  Index index;
+  if (shape.hashed()) {
+    // Pair grown, with the stores in Structure::reserve(): the memory is there, and an index is complete.
+    const uint64_t place = control_.index.load(std::memory_order_acquire);
+    capacity = control_.capacity.load(std::memory_order_acquire);
+    const int log_buckets = Index::log_buckets(place);
+    if (capacity > UINT32_MAX || log_buckets > 28 || place >> 48) throw Fault("damaged_table", {{"table", name}});
+    if (place) {
+      const size_t offset = Index::offset(place);
+      index = Index(side_->cover(offset + Index::bytes(log_buckets)) + offset, log_buckets);
+    }
+  }
+  std::byte* start = main_->cover(layout.bytes(capacity));
+  return {.heads = start + layout.heads,
+          .weights = start + layout.weights,
+          .undos = start + sizeof(Control),
+          .head_stride = layout.head_stride,
+          .weight_stride = layout.weight_stride,
+          .undo_stride = layout.undo_stride,
+          .slots_offset = layout.slots,
+          .weight_bytes = shape.weight_bytes,
+          .slot_bytes = shape.slot_bytes,
+          .capacity = capacity,
+          .seats = layout.seats,
+          .hashed = shape.hashed(),
+          .index = index};
+}
+
+uint64_t Store::size() {
+  if (!shape.hashed()) return shape.rows;
+  const MemberId holder = control_.structure.holder();
+  if (holder && writable() && roster_->gone(holder)) Structure{*this};  // which counts the rows again
+  return control_.live.load(std::memory_order_relaxed);
+}
+
+uint64_t Store::row_limit() const {
+  return shape.hashed() ? control_.used.load(std::memory_order_acquire) : shape.rows;
+}
+
+size_t Store::bytes() const {
+  const uint64_t capacity = rows().capacity;
+  return layout.bytes(capacity) + (side_ ? side_->size() + (waiting ? waiting->bytes() : 0) : 0);
+}
+
+size_t Store::export_rows(uint64_t& next, uint64_t since, const Chunk& chunk) const {
+  const uint64_t limit = row_limit();
+  const Rows view = rows();
+  size_t count = 0;
+  for (; next < std::min(limit, view.capacity) && count < chunk.rows; ++next) {
+    bool wanted = false;
+    view.read(next, [&](uint64_t word, RowView row) {
+      wanted = Word::epoch(word) >= since && (!view.hashed || (word & Word::kLive));
+      if (!wanted) return;
+      if (chunk.keys) chunk.keys[count] = view.hashed ? view.key(next).load(std::memory_order_relaxed) : next;
+      if (chunk.scores) chunk.scores[count] = view.score(next).load(std::memory_order_relaxed);
+      if (chunk.weights) std::memcpy(chunk.weights + count * view.weight_bytes, row.weights, view.weight_bytes);
+      if (chunk.slots) std::memcpy(chunk.slots + count * view.slot_bytes, row.slots, view.slot_bytes);
+    });
+    count += wanted;
+  }
+  return count;
+}
+
+void Store::roll_back(size_t seat) const {
+  const Rows view = rows();
+  const uint64_t row = view.undo_row(seat);
+  if (row >= view.capacity) return;
+  const uint64_t word = view.word(row).load(std::memory_order_acquire);
+  if ((word & Word::kHolder) != seat + 1) return;
+  std::memcpy(view.data(row).weights, view.undo(seat).weights, view.weight_bytes);
+  std::memcpy(view.data(row).slots, view.undo(seat).slots, view.slot_bytes);
+  // Pair row-committed, with Rows::read() and Writer::lock().
+  view.word(row).store(Word::next(word, Word::marks(word)), std::memory_order_release);
+}
+
+void Store::repair() {
+  const size_t seats = std::min<size_t>(control_.seats_used.load(std::memory_order_seq_cst), layout.seats);
+  for (size_t seat = 0; seat < seats; ++seat) {
+    MemberId owner = control_.seats[seat].load(std::memory_order_relaxed);  // the exchange decides
+    if (!owner || roster_->alive(owner) || !roster_->gone(owner)) continue;
+    // Taking the seat over means that if we die too, the next process starts again from the same record.
+    if (!control_.seats[seat].compare_exchange_strong(owner, roster_->self(), std::memory_order_seq_cst)) continue;
+    roll_back(seat);
+    control_.seats[seat].exchange(0, std::memory_order_seq_cst);
+    control_.seat_freed.ring_after_fence();
+  }
+}
+
+// Relaxed: the counters guard nothing.
+void Store::count_lookups(uint64_t ids) const {
+  control_.counters[roster_->self() % Control::kStripes].lookups.fetch_add(ids, std::memory_order_relaxed);
+}
+
+void Store::count_updates(uint64_t ids) const {
+  control_.counters[roster_->self() % Control::kStripes].updates.fetch_add(ids, std::memory_order_relaxed);
+}
+
+std::pair<uint64_t, uint64_t> Store::counters() const {
+  std::pair<uint64_t, uint64_t> total;
+  for (const Control::Counters& stripe : control_.counters) {
+    total.first += stripe.lookups.load(std::memory_order_relaxed);
+    total.second += stripe.updates.load(std::memory_order_relaxed);
+  }
+  return total;
+}
+
+void Store::pause() {
+  require_writable();
+  Deadline never = Deadline::never();  // another process's save takes as long as its disk does
+  control_.pause.lock(*roster_, never);
+}
+
+void Store::drain() {
+  const auto empty = [&] {
+    repair();
+    // Pair paused-or-seen, with Seat::try_take(): a writer sees the pause, or we see its seat.
+    return std::all_of(control_.seats, control_.seats + layout.seats,
+                       [](const auto& seat) { return seat.load(std::memory_order_seq_cst) == 0; });
+  };
+  Deadline deadline(kWriterTimeout);
+  if (!wait_until(control_.seat_freed, empty, deadline)) throw_stuck_writer(*this);
+  size();
+}
+
+void Store::resume() {
+  if (control_.pause.holder() == roster_->self()) control_.pause.unlock();  // a forked child holds nothing
+}
+
+Cursor Store::mark() {
+  require_writable();
+  const Structure locked(*this);
+  return {control_.epoch.fetch_add(1, std::memory_order_seq_cst) + 1, control_.removals};
+}
+
+bool Store::removed_since(Cursor cursor, std::vector<uint64_t>& keys) {
+  require_writable();
+  return Structure(*this).removed_since(cursor, keys);
+}
+
+}  // namespace rt

@@ -1,0 +1,255 @@
+#include "tables/native/update.hpp"
+
+#include <cfloat>
+
+#include "shm/native/fault.hpp"
+#include "tables/native/threads.hpp"
+
+namespace rt {
+namespace {
+
+// Neighbouring rows stay together, for their words share a cache line.
+size_t part_of(uint64_t key, size_t parts) { return ((key >> 3) * 0xd1342543de82ef95 >> 32) * parts >> 32; }
+
+// Eviction, admission and the row limit depend on the order of keys, so one thread takes all of such a table.
+bool divisible(const Table& table) { return !table.store->shape.max_rows && !table.store->waiting; }
+
+// Chains together the occurrences of each key, with no branch that depends on whether a key is new.
+class Collector {
+ public:
+  Collector(const Table& table, size_t most, size_t extra_keys, Arena& kept)
+      : keys(kept.take<uint64_t>(most + extra_keys + 1)),
+        firsts(kept.take<uint32_t>(most + extra_keys + 1)),
+        occurrences(kept.take<Occurrence>(most + 1)) {
+    // A sparse map has few collisions, but must fit in the cache.
+    int bits = std::bit_width(most * (most < 4096 ? 6 : 2) + 1);
+    const uint64_t rows = table.store->shape.rows;
+    if (rows && rows <= uint64_t{1} << bits) {
+      bits = std::bit_width(rows - 1) | (rows == 1);
+      multiplier_ = uint64_t{1} << (64 - bits);  // every row has a slot of its own
+    }
+    shift_ = 64 - bits;
+    mask_ = (size_t{1} << bits) - 1;
+    latest_ = scratch_.take<uint32_t>(mask_ + 1);
+    std::fill_n(latest_, mask_ + 1, 0);
+    occurrence_keys_ = scratch_.take<uint64_t>(most + 1);
+  }
+
+  // Keeps the keys of part `part`. With kAll there is only one part.
+  template <bool kAll>
+  void list(const Bags& bags, size_t part, size_t parts) {
+    uint64_t* const listed_keys = occurrence_keys_;
+    Occurrence* const listed = occurrences;
+    size_t next = listed_ + 1;
+    const auto add = [&](uint64_t key, const float* gradient, float scale) {
+      listed_keys[next] = key;
+      listed[next] = {gradient, scale, 0};
+      next += kAll || part_of(key, parts) == part;
+    };
+    const Bags own = bags;
+    for (size_t bag = 0; !own.offsets && bag < own.count; ++bag) add(own.keys[bag], own.row(bag), 1);
+    for (size_t bag = 0; own.offsets && bag < own.count; ++bag) {
+      const size_t first = own.offsets[bag], last = own.offsets[bag + 1];
+      const float divisor = own.divisor(first, last), scale = divisor ? 1 / divisor : 0;
+      const float* gradient = own.row(bag);
+      for (size_t i = first; i < last; ++i) {
+        add(own.keys[i], gradient, !own.weights ? scale : divisor ? own.weights[i] / divisor : 0);
+      }
+    }
+    listed_ = next - 1;
+  }
+
+  void chain() {
+    uint32_t *const latest = latest_, *const first_of = firsts;
+    uint64_t *const listed_keys = occurrence_keys_, *const distinct = keys;
+    Occurrence* const listed = occurrences;
+    const uint64_t multiplier = multiplier_, mask = mask_, end = listed_;
+    const int shift = shift_;
+    size_t found = 0;
+    for (size_t i = 1; i <= end; ++i) {
+      const uint64_t key = listed_keys[i];
+      size_t slot = mixed(key) * multiplier >> shift;
+      size_t previous;
+      // An empty slot compares the key with itself.
+      while (previous = latest[slot], listed_keys[previous | (-size_t{previous == 0} & i)] != key) [[unlikely]] {
+        slot = (slot + 1) & mask;
+      }
+      latest[slot] = i;
+      listed[previous].next = i;
+      distinct[found] = key;
+      first_of[found] = i;
+      found += previous == 0;
+    }
+    count = found;
+  }
+
+  bool has(uint64_t key) const {
+    size_t slot = mixed(key) * multiplier_ >> shift_;
+    while (latest_[slot] && occurrence_keys_[latest_[slot]] != key) slot = (slot + 1) & mask_;
+    return latest_[slot];
+  }
+
+  uint64_t* const keys;
+  uint32_t* const firsts;
+  Occurrence* const occurrences;
+  size_t count = 0;
+
+ private:
+  static uint64_t mixed(uint64_t key) { return key ^ (key >> 32); }
+
+  Arena scratch_;
+  uint32_t* latest_;  // a hash map to the latest occurrence of each key
+  uint64_t* occurrence_keys_;
+  uint64_t multiplier_ = 0x9e3779b97f4a7c15;
+  size_t mask_, listed_ = 0;
+  int shift_;
+};
+
+}  // namespace
+
+Update::Update(std::span<const Part> parts, std::optional<double> lr) : lr_(lr) {
+  for (const Part& part : parts) {
+    const size_t place = place_of(part.table);
+    check_gradients(bags_[place].emplace_back(check(part, arena_)));
+  }
+}
+
+size_t Update::place_of(const Table* table) {
+  // Two handles of one table may map it at different addresses.
+  const auto found = std::ranges::find(tables_, table->identity, &Table::identity);
+  table->store->require_writable();
+  if (found != tables_.end()) return found - tables_.begin();
+  if (!table->optimizer) throw Fault("no_optimizer", {{"table", table->name()}});
+  if (lr_ == 0 && table->optimizer->rule == rule_number("Ftrl")) throw Fault("zero_rate", {{"table", table->name()}});
+  tables_.push_back(table);
+  bags_.emplace_back();
+  return tables_.size() - 1;
+}
+
+// Large tables are divided by key. Small ones are dealt out whole, which spares every rank a pass over their ids.
+void Update::divide(size_t rank, size_t ranks) {
+  size_t total = 0, own = 0, own_bytes = 0;
+  for (const Tally& tally : tallies_) total += tally.occurrences;
+  std::vector<size_t> loads(ranks);
+  std::vector<Share> ours;
+  for (size_t table = 0; table < tables_.size(); ++table) {
+    const size_t count = tallies_[table].occurrences;
+    const Shape& shape = tables_[table]->store->shape;
+    const size_t work = count + (tables_[table]->optimizer->steps_every_row ? shape.rows : 0);
+    if (!work) continue;
+    if (divisible(*tables_[table]) && work * ranks * 4 > total) {
+      ours.push_back({table, rank, ranks, work / ranks, {}});
+    } else {
+      const auto least = std::ranges::min_element(loads);
+      *least += work;
+      if (least != loads.begin() + rank) continue;
+      ours.push_back({table, 0, 1, work, {}});
+    }
+    own += ours.back().occurrences;
+    own_bytes += ours.back().occurrences * (shape.weight_bytes + shape.slot_bytes);
+  }
+  threads_ = threads_for(own, own ? own_bytes / own : 0);
+  for (const Share& share : ours) {
+    const size_t pieces = divisible(*tables_[share.table]) && share.occurrences * threads_ * 4 > own ? threads_ : 1;
+    for (size_t piece = 0; piece < pieces; ++piece) {
+      shares_.push_back({share.table, share.part * pieces + piece, share.parts * pieces, 0, {}});
+    }
+  }
+}
+
+void Update::collect(Share& share, Arena& arena) const {
+  const Table& table = *tables_[share.table];
+  const uint64_t every = table.optimizer->steps_every_row ? table.store->shape.rows : 0;
+  Collector collector(table, tallies_[share.table].occurrences + 1, every, arena);
+  for (const Bags& bags : bags_[share.table]) {
+    share.parts == 1 ? collector.list<true>(bags, 0, 1) : collector.list<false>(bags, share.part, share.parts);
+  }
+  collector.chain();
+  if (every) {
+    float* zeros = arena.take<float>(table.dim);
+    std::fill_n(zeros, table.dim, 0);
+    collector.occurrences[0] = {zeros, 0, 0};
+  }
+  for (uint64_t row = 0; row < every; ++row) {
+    if (part_of(row, share.parts) != share.part || collector.has(row)) continue;
+    collector.keys[collector.count] = row;
+    collector.firsts[collector.count++] = 0;
+  }
+  share.steps = {&table, {collector.keys, collector.count}, collector.firsts, collector.occurrences, nullptr};
+  if (!(tallies_[share.table].bound < FLT_MAX / 2)) check_sums(share.steps);
+  if (!table.store->shape.hashed()) return;
+  uint64_t* guesses = arena.take<uint64_t>(collector.count);
+  locate(*table.store, share.steps.keys, guesses, Absent::kAdmitByCount, share.parts);
+  share.steps.guesses = guesses;
+}
+
+// Finite gradients can still have a sum that is not.
+void Update::check_sums(const Steps& steps) const {
+  for (size_t i = 0; i < steps.keys.size(); ++i) {
+    for (size_t column = 0; column < steps.table->dim; ++column) {
+      float sum = 0;
+      for (uint32_t at = steps.firsts[i]; at; at = steps.occurrences[at].next) {
+        sum += steps.occurrences[at].scale * steps.occurrences[at].gradient[column];
+      }
+      if (std::isfinite(sum)) continue;
+      throw Fault("sum_overflows",
+                  {{"table", steps.table->name()}, {"id", steps.keys[i]}, {"column", column}, {"value", double{sum}}});
+    }
+  }
+}
+
+void Update::prepare(size_t rank, size_t ranks) {
+  ranks_ = ranks;
+  tallies_.resize(tables_.size());
+  for (size_t table = 0; table < tables_.size(); ++table) {
+    Tally& tally = tallies_[table];
+    for (const Bags& bags : bags_[table]) {
+      tally.occurrences += bags.key_count;
+      tally.bound += bags.largest * bags.key_count;
+    }
+    if (tally.occurrences >= INT32_MAX) {
+      throw Fault("too_many_ids", {{"table", tables_[table]->name()}, {"count", tally.occurrences}});
+    }
+    // The ranks must agree, so they all read it before the first counts this call.
+    if (ranks > 1) tally.number = tables_[table]->store->control().version.load(std::memory_order_relaxed) + 1;
+  }
+  divide(rank, ranks);
+  if (threads_ == 1) {
+    for (Share& share : shares_) collect(share, arena_);
+    return;
+  }
+  thread_arenas_.resize(threads_);
+  run_tasks(threads_, threads_, [&](size_t thread) {
+    for (size_t i = thread; i < shares_.size(); i += threads_) collect(shares_[i], thread_arenas_[thread]);
+  });
+}
+
+void Update::enter() {
+  std::vector<Store*> stores;
+  for (const Table* table : tables_) stores.push_back(table->store.get());
+  gate_.emplace(stores);
+}
+
+void Update::apply(bool first) {
+  for (size_t table = 0; first && table < tables_.size(); ++table) {
+    Store& store = *tables_[table]->store;
+    const uint64_t number = store.control().version.fetch_add(1, std::memory_order_relaxed) + 1;
+    if (ranks_ == 1) tallies_[table].number = number;
+    store.count_updates(tallies_[table].occurrences);
+  }
+  run_tasks(shares_.size(), threads_, [&](size_t i) {
+    const Share& share = shares_[i];
+    const Table& table = *tables_[share.table];
+    Writer writer(*table.store, Entry::kAtOnce);
+    RT_DISPATCH(step)(writer, share.steps, {lr_.value_or(table.optimizer->lr), tallies_[share.table].number, divisor_});
+  });
+}
+
+void update(std::span<const Part> parts, std::optional<double> lr) {
+  Update call(parts, lr);
+  call.prepare(0, 1);
+  call.enter();
+  call.apply(true);
+}
+
+}  // namespace rt

@@ -1,0 +1,64 @@
+// One update call, in phases, so that the ranks of a group can meet between them.
+//
+//   alone:       prepare, enter, apply
+//   in a group:  pack | prepare from every rank's parcel; the host's first rank enters | apply | the end
+//
+// Only apply() changes rows. Each row is stepped by one thread of one rank, from its gradients in the order given.
+#pragma once
+
+#include <deque>
+
+#include "tables/native/kernels.hpp"
+
+namespace rt {
+
+class Update {
+ public:
+  // Checks the parts, whose arrays must stay until the update ends.
+  Update(std::span<const Part> parts, std::optional<double> lr);
+
+  // The tables, each once and in order of first use. Parcels name them by their place here.
+  const std::vector<const Table*>& tables() const { return tables_; }
+  size_t packed_bytes() const;
+  void pack(std::byte* parcel) const;
+  // Replaces our own gradients by all those in the parcels, each divided by `divisor`.
+  void unpack(std::span<const std::span<const std::byte>> parcels, float divisor);
+
+  // Finds the distinct keys of our share of the rows, and makes room for new ones.
+  void prepare(size_t rank, size_t ranks);
+  // Waits out any pause, and holds off the next until the update ends.
+  void enter();
+  // `first` says that this rank counts the call. Otherwise another must have entered.
+  void apply(bool first);
+  void end() { gate_.reset(); }
+
+ private:
+  // The rows of one table whose keys hash to part `part` of `parts`.
+  struct Share {
+    size_t table, part, parts, occurrences;
+    Steps steps;
+  };
+  struct Tally {
+    size_t occurrences = 0;
+    double bound = 0;     // on any sum of gradients
+    uint64_t number = 0;  // of this call
+  };
+
+  size_t place_of(const Table* table);
+  void divide(size_t rank, size_t ranks);
+  void collect(Share& share, Arena& arena) const;
+  void check_sums(const Steps& steps) const;
+
+  Arena arena_;
+  std::deque<Arena> thread_arenas_;
+  const std::optional<double> lr_;
+  float divisor_ = 1;
+  std::vector<const Table*> tables_;
+  std::vector<std::vector<Bags>> bags_;  // of each table
+  std::vector<Tally> tallies_;
+  std::vector<Share> shares_;
+  size_t threads_ = 1, ranks_ = 1;
+  std::optional<Gate> gate_;
+};
+
+}  // namespace rt

@@ -1,0 +1,245 @@
+#include "tables/native/writer.hpp"
+
+#include "shm/native/fault.hpp"
+
+namespace rt {
+namespace {
+
+bool paused(Store& store) {
+  // Pair paused-or-seen, with Store::drain().
+  const MemberId pauser = store.control().pause.holder();
+  return pauser && !store.roster().gone(pauser);
+}
+
+uint32_t read_count(const std::byte* weights) {
+  uint32_t count = 0;
+  if (weights) std::memcpy(&count, weights, sizeof count);
+  return count;
+}
+
+// Exactly how many rows these keys would add.
+uint64_t count_new(Store& store, const Rows& rows, std::span<const uint64_t> keys, Absent absent) {
+  std::vector<uint64_t> missing;
+  for (const uint64_t key : keys) {
+    if (rows.find(key) == kNoRow) missing.push_back(key);
+  }
+  std::ranges::sort(missing);
+  missing.erase(std::unique(missing.begin(), missing.end()), missing.end());
+  if (absent != Absent::kAdmitByCount || !store.waiting) return missing.size();
+  std::vector<uint32_t> counts(missing.size());
+  store.waiting->read(missing.data(), missing.size(),
+                      [&](size_t i, const std::byte* weights, const std::byte*) { counts[i] = read_count(weights); });
+  return std::ranges::count_if(counts, [&](uint32_t count) { return count + 1 >= store.shape.min_count; });
+}
+
+}  // namespace
+
+Seat::Seat(Store& store, Entry entry) : store_(store) {
+  store.require_writable();
+  while (!try_take(entry)) {
+    if (entry == Entry::kWhenUnpaused && paused(store)) {
+      Deadline never = Deadline::never();  // a save takes as long as its disk does
+      wait_until(store.control().pause.freed(), [&] { return !paused(store); }, never);
+    } else {
+      Deadline deadline(kWriterTimeout);
+      const auto taken = [&] { return (entry == Entry::kWhenUnpaused && paused(store)) || try_take(entry); };
+      if (!wait_until(store.control().seat_freed, taken, deadline, [&] { store.repair(); })) throw_stuck_writer(store);
+      if (number_ != kNone) return;
+    }
+  }
+}
+
+Seat::~Seat() {
+  if (number_ != kNone) leave();
+}
+
+bool Seat::try_take(Entry entry) {
+  Control& control = store_.control();
+  const MemberId self = store_.roster().self();
+  // Some seats are kept back, or writers that hold a Gate could all be waiting for a second seat.
+  const size_t seats = entry == Entry::kAtOnce ? store_.layout.seats : store_.layout.seats * 3 / 4;
+  for (uint32_t seat = 0; seat < seats; ++seat) {
+    MemberId owner = control.seats[seat].load(std::memory_order_relaxed);  // the exchange decides
+    if (owner) continue;
+    uint32_t used = control.seats_used.load(std::memory_order_relaxed);
+    while (used <= seat && !control.seats_used.compare_exchange_weak(used, seat + 1, std::memory_order_seq_cst)) {
+    }
+    // Pair paused-or-seen, with Store::drain().
+    if (!control.seats[seat].compare_exchange_strong(owner, self, std::memory_order_seq_cst)) continue;
+    number_ = seat;
+    if (entry == Entry::kAtOnce || !paused(store_)) return true;
+    leave();
+    break;
+  }
+  return false;
+}
+
+void Seat::leave() {
+  store_.control().seats[std::exchange(number_, kNone)].exchange(0, std::memory_order_seq_cst);
+  store_.control().seat_freed.ring_after_fence();
+}
+
+Gate::Gate(std::span<Store* const> stores) {
+  for (Store* store : stores) store->require_writable();
+  seats_.reserve(stores.size());
+  while (seats_.size() < stores.size()) {
+    Store& store = *stores[seats_.size()];
+    Seat seat(store);
+    if (seat.try_take(Entry::kWhenUnpaused)) {
+      seats_.push_back(std::move(seat));
+    } else {
+      seats_.clear();
+      Seat(store, Entry::kWhenUnpaused);
+    }
+  }
+}
+
+void locate(Store& store, std::span<const uint64_t> keys, uint64_t* guesses, Absent absent, size_t peers) {
+  store.require_writable();
+  const Rows rows = store.rows();
+  rows.guess(keys.data(), keys.size(), guesses);
+  if (absent == Absent::kSkip) return;
+  const uint64_t live = store.control().live.load(std::memory_order_relaxed), limit = store.shape.max_rows;
+  uint64_t fresh = std::count(guesses, guesses + keys.size(), kNoRow);
+  const bool may_fill = limit && !store.shape.evicts() && live + keys.size() > limit;
+  const bool counted = absent == Absent::kAdmitByCount && store.waiting;
+  if (counted && fresh) Structure(*store.waiting).reserve(fresh);
+  if (may_fill || (counted && fresh)) fresh = count_new(store, rows, keys, absent);
+  if (!fresh) return;
+  const uint64_t spare = (fresh + fresh / 16 + 8) * peers;  // a wrong guess hides an absent key
+  if (!may_fill && std::min(live + spare, limit ? limit : UINT64_MAX) <= std::min(rows.capacity, rows.index.room())) {
+    return;
+  }
+  Structure structure(store);
+  // Count again under the lock: another writer may have added the same keys.
+  if (may_fill) structure.require_room(count_new(store, structure.rows(), keys, absent));
+  structure.reserve(std::min(spare, keys.size() * peers));
+}
+
+Writer::Writer(Store& store, Entry entry) : store_(store), seat_(store, entry), rows_(store.rows()) {
+  Control& control = store.control();
+  // Relaxed: the epoch changes only during a pause, and taking the seat came after that.
+  const uint64_t stamp = control.epoch.load(std::memory_order_relaxed) << Word::kStampShift;
+  hand_ = {.undo_row = &rows_.undo_row(seat_.number()),
+           .undo = rows_.undo(seat_.number()),
+           .holder = seat_.number() + 1,
+           .marks = stamp | Word::kLive,
+           .clock = 0,
+           .eviction = store.shape.eviction};
+}
+
+Writer::Insertion::Insertion(Writer& writer, std::span<const uint64_t> keys, const uint64_t* guesses, Absent absent)
+    : writer_(writer), keys_(keys), absent_(absent) {
+  Store& store = writer.store_;
+  if (!store.shape.hashed()) return;
+  if (writer.hand_.eviction != Eviction::kNone) {
+    writer.hand_.clock = store.control().clock.fetch_add(1, std::memory_order_relaxed) + 1;
+  } else if (store.shape.max_rows && absent != Absent::kSkip &&
+             std::find(guesses, guesses + keys.size(), kNoRow) != guesses + keys.size()) {
+    // Others may be filling the store too. Settle whether our keys fit before any row changes.
+    structure_.emplace(store);
+    if (store.size() + keys.size() > store.shape.max_rows) {
+      structure_->require_room(count_new(store, structure_->rows(), keys, absent));
+    }
+  }
+  writer.rows_ = store.rows();
+}
+
+bool Writer::Insertion::change_if_present(size_t i, Change change) {
+  const Rows& rows = writer_.rows_;
+  for (uint64_t row, word; (row = rows.find(keys_[i])) != kNoRow;) {
+    if (!writer_.lock<0>(rows, writer_.hand_, row, keys_[i], word)) continue;
+    change(i, rows.data(row), false);
+    unlock(rows, writer_.hand_, row, word);
+    return true;
+  }
+  return false;
+}
+
+void Writer::Insertion::finish(Change change) {
+  if (deferred_.empty()) return;
+  Store& store = writer_.store_;
+  // Wrong guesses need no lock, and must be touched before anything is evicted.
+  std::erase_if(deferred_, [&](size_t i) { return change_if_present(i, change); });
+  if (deferred_.empty() || absent_ == Absent::kSkip) return;
+  if (!structure_) structure_.emplace(store);
+  Rows& rows = writer_.rows_;
+  rows = structure_->rows();
+  if (store.waiting) {
+    std::erase_if(deferred_, [&](size_t i) { return change_if_present(i, change); });
+    keep_admitted();
+  }
+  for (const size_t i : deferred_) {
+    if (change_if_present(i, change)) continue;
+    const uint64_t row = structure_->claim(keys_[i], writer_.hand_.clock);
+    if (rows.capacity != structure_->rows().capacity || rows.index.room() != structure_->rows().index.room()) {
+      rows = structure_->rows();
+    }
+    change(i, rows.data(row), true);
+    touch(rows, writer_.hand_, row);
+    structure_->commit(row, writer_.hand_.marks);
+  }
+}
+
+void Writer::Insertion::keep_admitted() {
+  Writer waiting(*writer_.store_.waiting, Entry::kAtOnce);
+  std::vector<uint64_t> keys;
+  const auto list_keys = [&] {
+    keys.clear();
+    for (const size_t i : deferred_) keys.push_back(keys_[i]);
+  };
+  if (absent_ == Absent::kAdmitByCount) {
+    list_keys();
+    waiting.mutate(keys.data(), keys.size(), [&](size_t at, RowRef row, bool fresh) {
+      const uint32_t count = read_count(fresh ? nullptr : row.weights) + 1;
+      std::memcpy(row.weights, &count, sizeof count);
+      if (count < writer_.store_.shape.min_count) deferred_[at] = SIZE_MAX;
+    });
+    std::erase(deferred_, SIZE_MAX);
+  }
+  list_keys();
+  waiting.remove(keys);
+}
+
+uint64_t Writer::remove(std::span<const uint64_t> keys) {
+  if (!rows_.hashed) throw Fault("fixed_remove", {{"table", store_.name}});
+  Structure structure(store_);
+  if (store_.waiting) Writer(*store_.waiting, Entry::kAtOnce).remove(keys);
+  uint64_t removed = 0;
+  for (const uint64_t key : keys) {
+    const uint64_t row = structure.rows().find(key);
+    if (row != kNoRow) structure.remove(row), ++removed;
+  }
+  return removed;
+}
+
+void Writer::clear() {
+  Structure structure(store_);
+  structure.forget_history();
+  if (store_.waiting) Writer(*store_.waiting, Entry::kAtOnce).clear();
+  // Last first, so that the rows are handed out again in their order.
+  for (uint64_t row = rows_.hashed ? store_.row_limit() : 0; row--;) {
+    if (structure.rows().word(row).load(std::memory_order_relaxed) & Word::kLive) structure.remove(row);
+  }
+}
+
+void Writer::restore(const Chunk& chunk, uint64_t first_row) {
+  std::vector<uint64_t> keys(chunk.rows);
+  for (size_t i = 0; i < chunk.rows; ++i) {
+    keys[i] = chunk.keys ? chunk.keys[i] : first_row + i;
+    if (rows_.hashed || keys[i] < store_.shape.rows) continue;
+    throw Fault("bad_id", {{"table", store_.name}, {"position", i}, {"id", keys[i]}, {"rows", store_.shape.rows}});
+  }
+  const bool scored = chunk.scores && store_.shape.evicts();
+  if (scored) hand_.eviction = Eviction::kNone;
+  const size_t weight_bytes = rows_.weight_bytes, slot_bytes = rows_.slot_bytes;
+  mutate(keys.data(), keys.size(), [&](size_t i, RowRef row, bool) {
+    copy_words(row.weights, chunk.weights + i * weight_bytes, weight_bytes);
+    copy_words(row.slots, chunk.slots + i * slot_bytes, slot_bytes);
+    if (!scored) return;
+    reinterpret_cast<std::atomic<uint64_t>*>(row.weights)[-1].store(chunk.scores[i], std::memory_order_relaxed);
+  });
+  hand_.eviction = store_.shape.eviction;
+}
+
+}  // namespace rt
