@@ -2,10 +2,15 @@
 
 from ringtable.tables import initializers, optim
 from ringtable.tables.config import TableConfig
+from ringtable.tables.features import EmbeddingCollection, FeatureConfig, Ragged, Sparse
 from ringtable.tables.hashing import hash_keys
 from ringtable.tables.table import Table
 
 __all__ = [
+    "EmbeddingCollection",
+    "FeatureConfig",
+    "Ragged",
+    "Sparse",
     "Table",
     "TableConfig",
     "hash_keys",

@@ -1,0 +1,153 @@
+"""A nest of features over shared tables."""
+
+import contextlib
+import dataclasses
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from ringtable.collectives.group import Group
+from ringtable.shm.errors import NotFound
+from ringtable.shm.job import JobLike, job_name
+from ringtable.shm.names import check_name
+from ringtable.tables.batch import Part, lookup_many, update_many
+from ringtable.tables.config import TableConfig
+from ringtable.tables.features.lookups import plan_lookup
+from ringtable.tables.features.nest import Nest
+from ringtable.tables.inputs import as_floats
+from ringtable.tables.optim import Optimizer
+from ringtable.tables.table import Table
+
+_ABSENT = object()
+_automatic: dict[tuple[int, str, str], str] = {}  # the token of each table, by process, job and automatic name
+
+
+class EmbeddingCollection:
+    """Looks up and trains the tables of a nest (lists, tuples and dicts) of `FeatureConfig`s, all in one call.
+
+    `tables` maps names to tables in order of first use. `optimizer` serves the tables that have none. Unnamed tables
+    are called "table_0" and so on by their position, or "<name>/table_0" if the collection has a name. Every process
+    that makes the same collection shares its tables, and it pickles as a handle.
+    """
+
+    def __init__(
+        self, features: Any, *, optimizer: Optimizer | None = None, name: str | None = None, job: JobLike = None
+    ) -> None:
+        if optimizer is not None and not isinstance(optimizer, Optimizer):
+            raise ValueError(f"EmbeddingCollection: optimizer must come from ringtable.optim, got {optimizer!r}")
+        self.features, self.optimizer, self.job = features, optimizer, job_name(job)
+        self.name = None if name is None else check_name(name, "collection")
+        self.tables: dict[str, Table] = {}
+        self._nest = Nest(features)
+        if not self._nest.leaves:
+            raise ValueError("An EmbeddingCollection needs at least one FeatureConfig.")
+        self.build()
+
+    def build(self) -> None:
+        """Make or attach the tables. The constructor does so, and a further call changes nothing."""
+        if self.tables:
+            return
+        given = {id(feature.table): feature.table for _, feature in self._nest.leaves}
+        configs = {key: self._completed(config, position) for position, (key, config) in enumerate(given.items())}
+        names = [str(config.name) for config in configs.values()]
+        if len(set(names)) < len(names):
+            raise ValueError(
+                f"Two tables of this collection are named {max(names, key=names.count)!r}. Rename one, "
+                "or give the features one TableConfig object if they are to share a table."
+            )
+        automatic = [name for name, config in zip(names, given.values(), strict=True) if config.name is None]
+        for name in automatic:
+            self._refuse_reuse(name)
+        tables = {key: Table(config, job=self.job) for key, config in configs.items()}
+        self._leaves = [(feature, tables[id(feature.table)]) for _, feature in self._nest.leaves]
+        self.tables = {table.name: table for table in tables.values()}
+        for name in automatic:
+            _automatic[os.getpid(), self.job, name] = self.tables[name]._store.segment.token
+
+    def _completed(self, config: TableConfig, position: int) -> TableConfig:
+        name = config.name or (f"{self.name}/table_{position}" if self.name else f"table_{position}")
+        return dataclasses.replace(config, name=name, optimizer=config.optimizer or self.optimizer)
+
+    def _refuse_reuse(self, name: str) -> None:
+        """Two collections that both count from table_0 would train each other's tables."""
+        token = _automatic.get((os.getpid(), self.job, name))
+        with contextlib.suppress(NotFound):
+            if token and Table.attach(name, job=self.job, readonly=True)._store.segment.token == token:
+                raise ValueError(
+                    f"Another collection of this process already has a table with the automatic name {name!r}. "
+                    "Give the collection a name=, or name its tables."
+                )
+
+    def __call__(self, inputs: Any, weights: Any = None) -> Any:
+        """Return float32 embeddings, nested as `inputs` is. A feature is left out by omitting its key, or by None."""
+        lookups = self._lookups(inputs, weights)
+        outputs: list[Any] = [None] * len(self._leaves)
+        results = lookup_many([part for _, part, _ in lookups])
+        for (index, part, shape), result in zip(lookups, results, strict=True):
+            outputs[index] = result if part[2] is None or len(shape) == 2 else result.reshape(shape)
+        return self._nest.pack(inputs, outputs)
+
+    def apply_gradients(
+        self,
+        inputs: Any,
+        grads: Any,
+        weights: Any = None,
+        *,
+        lr: float | None = None,
+        group: Group | None = None,
+        op: str = "sum",
+    ) -> None:
+        """Step each table once, given the gradients of the outputs for these inputs. A gradient of None is skipped.
+
+        Everything is checked before any row changes. `lr`, `group` and `op` are those of `Table.update`.
+        """
+        with group._checking() if isinstance(group, Group) else contextlib.nullcontext():
+            parts = self._gradient_parts(inputs, grads, weights)
+        update_many(parts, lr, group, op)
+
+    def _gradient_parts(self, inputs: Any, grads: Any, weights: Any) -> list[Part]:
+        """The arguments for `update_many`. Those of several batches can be joined into one step."""
+        parts: list[Part] = []
+        flat = self._nest.flatten(grads, "grads", _ABSENT)
+        for index, (table, ids, offsets, scales, combiner, _), shape in self._lookups(inputs, weights):
+            grad = flat[index]
+            if grad is None:
+                continue
+            if grad is _ABSENT:
+                raise ValueError(f"{self._label(index)} has an input but no gradient. Pass None to leave it untrained.")
+            if not hasattr(grad, "shape"):
+                grad = as_floats(table.config, f"grads{self._nest.leaves[index][0]}", grad, shape)
+            if grad.shape != shape:
+                raise ValueError(
+                    f"{self._label(index)}: the gradient must have the output's shape {shape}, not {tuple(grad.shape)}."
+                )
+            if offsets is not None and len(shape) != 2:
+                grad = grad.reshape(math.prod(shape[:-1]), shape[-1])
+            parts.append((table, ids, offsets, scales, combiner, grad))
+        return parts
+
+    def _lookups(self, inputs: Any, weights: Any) -> list[tuple[int, Part, tuple[int, ...]]]:
+        """For each feature that has an input: its position among the leaves, its part, and its output's shape."""
+        lookups: list[tuple[int, Part, tuple[int, ...]]] = []
+        flat = zip(
+            self._leaves, self._nest.flatten(inputs, "inputs"), self._nest.flatten(weights, "weights"), strict=True
+        )
+        for index, ((feature, table), given, scales) in enumerate(flat):
+            if type(given) is np.ndarray and scales is None and not feature.max_sequence_length:
+                lookups.append((index, (table, given, None, None, None, None), (*given.shape, feature.table.dim)))
+            elif given is not None:
+                try:
+                    lookups.append((index, *plan_lookup(feature, table, given, scales)))
+                except (ValueError, TypeError, IndexError) as error:
+                    error.args = (f"{self._label(index)}: {error}",)
+                    raise
+        return lookups
+
+    def _label(self, index: int) -> str:
+        path, feature = self._nest.leaves[index]
+        return f"Feature {feature.name!r}" if feature.name else f"Feature inputs{path}"
+
+    def __repr__(self) -> str:
+        return f"<EmbeddingCollection: {len(self._leaves)} features over the tables {list(self.tables)}>"
