@@ -145,7 +145,14 @@ template <class Item, Op kOp, size_t kLanes, size_t kVectors>
 template <class Item, Op kOp>
 void fold_all(const Fold work) {
   constexpr size_t kLanes = kVectorBytes / sizeof(Partial<Item>);
-  size_t done = fold_blocks<Item, kOp, kLanes, 4>(work, 0);
+  size_t done = 0;
+  // Two ranks' sum, with the addresses in registers. A shorter loop keeps more cache misses in flight.
+  if (kOp == Op::sum && work.source_count == 2 && work.target_count == 2 && !work.partial && !work.next_partial) {
+    const std::byte* const sources[] = {work.sources[0], work.sources[1]};
+    std::byte* const targets[] = {work.targets[0], work.targets[1]};
+    done = fold_blocks<Item, kOp, kLanes, 4>({work.dtype, work.op, work.ranks, work.count, sources, 2, targets, 2}, 0);
+  }
+  done = fold_blocks<Item, kOp, kLanes, 4>(work, done);
   done = fold_blocks<Item, kOp, kLanes, 1>(work, done);
   fold_blocks<Item, kOp, 1, 1>(work, done);
 }
