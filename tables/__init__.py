@@ -1,6 +1,7 @@
 """Embedding tables in shared memory, and what is built on them."""
 
 from ringtable.tables import initializers, optim
+from ringtable.tables.checkpoints import load, save
 from ringtable.tables.config import TableConfig
 from ringtable.tables.features import EmbeddingCollection, FeatureConfig, Ragged, Sparse
 from ringtable.tables.hashing import hash_keys
@@ -15,5 +16,7 @@ __all__ = [
     "TableConfig",
     "hash_keys",
     "initializers",
+    "load",
     "optim",
+    "save",
 ]

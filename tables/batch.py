@@ -48,6 +48,12 @@ def update_many(parts: Sequence[Part], lr: float | None = None, group: Group | N
         _native.update_parts([with_values(part, "grads") for part in parts], lr)
 
 
+def finish_requests() -> None:
+    """Wait for the asynchronous calls of all this process's handles."""
+    for table in list(asynchronous.values()):
+        table._drain()
+
+
 def without_array(part: Part) -> tuple[Part, tuple[int, ...]]:
     """The part in the form that the native code takes, with None for its array; and that array's shape."""
     table, ids, offsets, weights, combiner, _ = part

@@ -1,0 +1,248 @@
+"""Writing a checkpoint: aside, then to the disk, then into place with one rename.
+
+Writers are held back only while rows go to the kernel's cache. The wait for the disk comes after that.
+"""
+
+import collections
+import contextlib
+import datetime
+import itertools
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any, Self
+
+import numpy as np
+
+from ringtable.collectives.group import Group
+from ringtable.shm.errors import CheckpointError
+from ringtable.shm.waiting import DEFAULT_TIMEOUT
+from ringtable.tables import batch
+from ringtable.tables.checkpoints import cursors, folders, kinds, manifest
+from ringtable.tables.checkpoints.extras import checked_extras, extras_to_tensors
+from ringtable.tables.checkpoints.manifest import Entry, Extra, Manifest, Parent, Part, Rows
+from ringtable.tables.checkpoints.reading import Checkpoint
+from ringtable.tables.checkpoints.rows import RowFormat
+from ringtable.tables.checkpoints.sharing import Buffers, Pulse, checking, in_threads, no_pulse, on_some_ranks
+from ringtable.tables.checkpoints.tensors import Tensors, write_tensors
+from ringtable.tables.settings import whole_number
+from ringtable.tables.store import Chunk, Cursor, RowStore, paused
+
+PART_BYTES = 16 << 20
+_MOST_OPEN_FILES = 160  # each stays open until it is synced, since a later open might not learn of a failed write
+
+_Unwritten = tuple[list[Part], str, Tensors, int | None]  # where to list it, its name, its tensors, its first key
+
+
+def save(
+    directory: folders.PathLike,
+    tables: Iterable[Any],
+    *,
+    extra: Mapping[str, Any] | None = None,
+    group: Group | None = None,
+    delta: bool = False,
+    keep: int | None = 2,
+) -> None:
+    """Add a checkpoint of `tables`, and of the arrays in `extra`, to `directory`.
+
+    It is one cut through all the tables, between the calls of whoever writes them. It is on the disk when this returns,
+    and a crash before then leaves the earlier ones as they were. With `group`, all ranks call this, and rank 0 writes.
+
+    `delta=True` writes only the rows changed or removed since the last save to this directory, where those are known.
+    The newest `keep` checkpoints stay, with those that they build on; None keeps all.
+    """
+    writing = group is None or group.rank == 0
+    with checking(group):
+        draft = Draft(directory, delta=delta, keep=keep)
+        listed = _checked_tables(tables)
+        arrays = checked_extras(extra) if writing else {}
+        batch.finish_requests()
+
+    def write(pulse: Pulse) -> None:
+        with draft:
+            draft.add_extra(arrays)
+            with paused([table._store for table in listed]):
+                draft.add_cut(listed, pulse)
+            draft.commit(pulse)
+
+    if group is not None:
+        group._agree(f"save({sorted(table.name for table in listed)})")
+    on_some_ranks(group, "save", write if writing else None)
+
+
+def _checked_tables(tables: Iterable[Any]) -> list[Any]:
+    if kinds.is_table(tables):
+        tables = [tables]
+    if isinstance(tables, str | bytes) or not isinstance(tables, Iterable):
+        raise TypeError(f"save takes a list of tables, such as a collection's .tables, not {tables!r:.60}.")
+    by_name: dict[str, Any] = {}
+    for table in tables.values() if isinstance(tables, Mapping) else tables:
+        if not kinds.is_table(table):
+            raise TypeError(f"save takes a list of tables, and {table!r:.60} is not one. Arrays go in extra=.")
+        if table._store.segment.readonly:
+            raise ValueError(
+                f"The handle of table {table.name!r} is read-only, so it cannot hold writers back for a save. "
+                "Attach without readonly=True."
+            )
+        if by_name.setdefault(table.name, table)._store.segment.token != table._store.segment.token:
+            raise ValueError(f"Two different tables are named {table.name!r}. Save them to separate directories.")
+    return list(by_name.values())
+
+
+class Draft:
+    """A checkpoint being written, which leaves nothing unless it is committed. Inside, the directory is locked."""
+
+    def __init__(self, directory: folders.PathLike, *, delta: bool = False, keep: int | None = 2) -> None:
+        self._directory = folders.as_path(directory)
+        self._delta = delta
+        self._keep = None if keep is None else whole_number("keep", keep, 1, 1 << 31)
+        self._base: Checkpoint | None = None
+        self._entries: list[Entry] = []
+        self._extra: Extra | None = None
+        self._buffers = Buffers()
+        self._unsynced: collections.deque[IO[bytes]] = collections.deque()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._explaining())
+            folders.make_directory(self._directory)
+            if not stack.enter_context(folders.locked(self._directory, shared=False, timeout=DEFAULT_TIMEOUT)):
+                raise CheckpointError(f"Another process has been saving to {self._directory} for 600 s. Is it stopped?")
+            folders.remove_unfinished(self._directory)
+            if self._delta and (earlier := folders.numbered(self._directory)):
+                with contextlib.suppress(CheckpointError):  # a delta on it would be as useless, so save in full
+                    self._base = Checkpoint(earlier[-1])
+            self._destination = folders.next_folder(self._directory)
+            self._folder = self._destination.with_suffix(folders.UNFINISHED)
+            self._folder.mkdir()
+            stack.callback(self._discard)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._cleanup.__exit__(*error)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno is None:  # a Timeout
+                raise
+            raise CheckpointError(
+                f"A checkpoint cannot be written to {self._directory}: {os.strerror(error.errno)}. "
+                "Earlier ones there are unharmed. Make room, or save to another directory."
+            ) from error
+
+    def _discard(self) -> None:
+        for output in self._unsynced:
+            with contextlib.suppress(OSError):  # it tries once more to write what did not fit
+                output.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def add_extra(self, arrays: Tensors) -> None:
+        if arrays:
+            tensors, listed = extras_to_tensors(arrays)
+            self._extra = Extra("extra.safetensors", *self._write("extra.safetensors", tensors), listed)
+
+    def add(self, table: Any, chunks: Iterable[Chunk]) -> None:
+        """Add rows of the caller's choice. In a delta they go on top of what the last checkpoint has of the table."""
+        rows = Rows(self._earlier(table) is not None, len(table._store), table._store.clock, [], [], None)
+        row_format = kinds.formats_of(table)[0]
+        in_threads(self._write_part, _parts(rows, self._stem(table), row_format, chunks), no_pulse)
+        self._add_entry(table, [rows])
+
+    def add_cut(self, tables: list[Any], pulse: Pulse) -> None:
+        """Add whole tables, or in a delta their changes. The caller has paused them."""
+        in_threads(self._write_part, itertools.chain.from_iterable(map(self._cut, tables)), pulse)
+
+    def _cut(self, table: Any) -> Iterator[_Unwritten]:
+        earlier, sets = self._earlier(table), []
+        for index, store in enumerate(kinds.with_waiting(table._store)):
+            row_format = kinds.formats_of(table)[index]
+            stem = self._stem(table) + ("", ".waiting")[index]
+            since = cursors.recall(store, self._base, earlier.sets()[index]) if self._base and earlier else None
+            removed = None if since is None else store.removed_since(since)
+            rows = Rows(removed is not None, len(store), store.clock, [], [], store.mark())
+            sets.append(rows)
+            if removed is not None:
+                for number, start in enumerate(range(0, len(removed), PART_BYTES // 8)):
+                    keys = removed[start : start + PART_BYTES // 8]
+                    yield rows.removed, f"{stem}.removed.{number:06}.safetensors", {"keys": keys}, None
+            yield from _parts(rows, stem, row_format, self._export(store, since if rows.delta else None))
+        self._add_entry(table, sets)
+
+    def _export(self, store: RowStore, since: Cursor | None) -> Iterator[Chunk]:
+        """Each chunk lies in the buffers of the thread that draws it. All of a fixed table needs no keys."""
+        shape, take = store.shape, self._buffers.take
+        keyed = shape.rows is None or since is not None
+        rows = max(PART_BYTES // (shape.weight_bytes + shape.slot_bytes + 8 * keyed + 8 * bool(shape.evict)), 1)
+
+        def buffer() -> Chunk:
+            return Chunk(
+                take("keys", 8 * rows).view(np.uint64) if keyed else None,
+                take("weights", rows * shape.weight_bytes).reshape(rows, shape.weight_bytes),
+                take("slots", rows * shape.slot_bytes).reshape(rows, shape.slot_bytes),
+                take("scores", 8 * rows).view(np.uint64) if shape.evict else None,
+            )
+
+        return store.export(since, buffers=(buffer() for _ in itertools.count()))
+
+    def _earlier(self, table: Any) -> Entry | None:
+        """The same table in the checkpoint that a delta builds on."""
+        entry = self._base.tables.get(table.name) if self._base else None
+        return entry if entry and kinds.matches(entry, table) else None
+
+    def _stem(self, table: Any) -> str:
+        return f"table-{len(self._entries)}"  # never the user's name, which can be any text
+
+    def _add_entry(self, table: Any, sets: list[Rows]) -> None:
+        kind, waiting = kinds.kind_of(table), sets[1] if sets[1:] else None
+        entry = Entry(table.name, kind.name, table.config._to_dict(), table._store.version, sets[0], waiting)
+        self._entries.append(entry)
+
+    def _write_part(self, unwritten: _Unwritten) -> None:
+        parts, name, tensors, first_key = unwritten
+        parts.append(Part(name, *self._write(name, tensors), len(next(iter(tensors.values()))), first_key))
+
+    def _write(self, name: str, tensors: Tensors) -> tuple[int, str]:
+        if len(self._unsynced) >= _MOST_OPEN_FILES:
+            _sync(self._unsynced.popleft())
+        output = (self._folder / name).open("xb")
+        try:
+            return write_tensors(output, tensors)
+        finally:
+            self._unsynced.append(output)
+
+    def commit(self, pulse: Pulse = no_pulse) -> None:
+        sets = [rows for entry in self._entries for rows in entry.sets()]
+        for rows in sets:
+            rows.parts.sort(key=lambda part: part.name)
+            rows.removed.sort(key=lambda part: part.name)
+        parent = None
+        if self._base and any(rows.delta for rows in sets):
+            parent = Parent(self._base.folder.name, self._base.manifest.checksum)
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
+        self._unsynced.append((self._folder / manifest.FILE_NAME).open("xb"))
+        self._unsynced[-1].write(Manifest(now, parent, self._entries, self._extra).to_bytes())
+        in_threads(_sync, self._unsynced, pulse)
+        folders.sync(self._folder)
+        self._folder.rename(self._destination)
+        folders.sync(self._directory)
+        if self._keep is not None:
+            with contextlib.suppress(OSError):  # the checkpoint stands, and the next save tries again
+                folders.prune(self._directory, self._keep)
+
+
+def _parts(rows: Rows, stem: str, row_format: RowFormat, chunks: Iterable[Chunk]) -> Iterator[_Unwritten]:
+    done = 0
+    for number, chunk in enumerate(chunk for chunk in chunks if len(chunk.weights)):
+        first_key = done if chunk.keys is None else None
+        done += len(chunk.weights)
+        yield rows.parts, f"{stem}.{number:06}.safetensors", row_format.to_tensors(chunk), first_key
+
+
+def _sync(output: IO[bytes]) -> None:
+    with output:
+        output.flush()
+        os.fsync(output.fileno())

@@ -1,0 +1,131 @@
+"""Sharing the work of a save or load between threads, and its outcome between ranks."""
+
+import contextlib
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringtable.collectives.group import Group
+from ringtable.shm import errors
+
+T = TypeVar("T")
+Pulse = Callable[[], None]
+
+_MAX_THREADS = 4  # each holds about two parts in memory
+_PULSE_SECONDS = 0.25
+
+
+class Buffers(threading.local):
+    """Memory that each thread reuses from part to part: new pages would cost as much as the reading."""
+
+    def __init__(self) -> None:
+        self._by_label: dict[str, NDArray[np.uint8]] = {}
+
+    def take(self, label: str, nbytes: int) -> NDArray[np.uint8]:
+        if label not in self._by_label or len(self._by_label[label]) < nbytes:
+            self._by_label[label] = np.empty(nbytes, np.uint8)
+        return self._by_label[label][:nbytes]
+
+
+def no_pulse() -> None:
+    pass
+
+
+def in_threads(work: Callable[[T], object], items: Iterable[T], pulse: Pulse, *, in_order: bool = False) -> None:
+    """Call `work` on every item, in this thread and a few others. The first error stops all, and is raised.
+
+    A thread draws an item when it is free for it, which bounds memory. With `in_order`, only the drawing of the next
+    item overlaps the work on one. Unlike an executor, this also works in an `atexit` handler.
+    """
+    source = iter(items)
+    drawing = threading.Lock()
+    turn = threading.Lock() if in_order else contextlib.nullcontext()
+    failures: list[BaseException] = []
+    helpers: list[threading.Thread] = []
+    most_helpers = min(len(os.sched_getaffinity(0)), 2 if in_order else _MAX_THREADS) - 1
+
+    def serve_one(between: Pulse) -> bool:
+        with contextlib.ExitStack() as working:
+            with drawing:
+                if failures or not (drawn := list(itertools.islice(source, 1))):
+                    return False
+                working.enter_context(turn)
+            between()
+            work(drawn[0])
+        return True
+
+    def serve(between: Pulse) -> None:
+        try:
+            while serve_one(between):
+                pass
+        except BaseException as error:
+            failures.append(error)
+
+    def lead() -> None:
+        pulse()
+        if len(helpers) < most_helpers:
+            helper = threading.Thread(target=serve, args=(no_pulse,), name="rt-checkpoint")
+            helper.start()
+            helpers.append(helper)
+
+    serve(lead)
+    for helper in helpers:
+        while helper.is_alive():  # even after Ctrl-C, none may outlast the caller's pause
+            try:
+                helper.join()
+            except BaseException as error:
+                failures.append(error)
+    if failures:
+        raise failures[0]
+
+
+def on_some_ranks(group: Group | None, tag: str, work: Callable[[Pulse], Any] | None) -> list[Any]:
+    """Call `work` on the ranks that pass one, and return all results, which JSON must hold. All raise if one does.
+
+    `work` calls its argument now and then, which shows the others that it is busy and restarts their timeout.
+    """
+    if group is None:
+        return [work(no_pulse) if work else None]
+    due = time.monotonic() + _PULSE_SECONDS
+
+    def pulse() -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            group._gather_values(tag, None)
+            due = time.monotonic() + _PULSE_SECONDS
+
+    def finish(outcome: dict[str, Any]) -> list[Any]:
+        while None in (outcomes := group._gather_values(tag, outcome)):
+            pass
+        return outcomes
+
+    try:
+        result = work(pulse) if work else None
+    except Exception as error:
+        finish({"error": type(error).__name__, "message": str(error)})
+        raise
+    outcomes = finish({"result": result})
+    for rank, outcome in enumerate(outcomes):
+        if "error" in outcome:
+            raise _RELAYED.get(outcome["error"], errors.CheckpointError)(f"rank {rank}: {outcome['message']}")
+    return [outcome["result"] for outcome in outcomes]
+
+
+class OtherTable(errors.CheckpointError, ValueError):
+    """The job has a table of that name, but not the one that was saved."""
+
+
+_RELAYED: dict[str, type[Exception]] = {
+    kind.__name__: kind for kind in (errors.OutOfSharedMemory, errors.Timeout, OtherTable, ValueError, TypeError)
+}
+
+
+def checking(group: Group | None) -> contextlib.AbstractContextManager[None]:
+    """A block whose errors the other ranks learn of."""
+    return contextlib.nullcontext() if group is None else group._checking()

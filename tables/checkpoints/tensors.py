@@ -1,0 +1,97 @@
+"""Safetensors files with checksums.
+
+The library checks headers, but the bytes move through our own buffers: it could neither hash nor reuse them.
+"""
+
+import json
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import safetensors
+import xxhash
+from numpy.typing import NDArray
+
+from ringtable.shm.errors import CheckpointError
+from ringtable.shm.interop import BFLOAT16
+from ringtable.tables.checkpoints.manifest import File, damaged
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
+    "BF16": BFLOAT16,
+    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"{sign}{bits}": np.dtype(f"<{sign.lower()}{bits // 8}") for sign in "IU" for bits in (8, 16, 32, 64)},
+}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+_ALIGNMENT = 64
+_PIECE_BYTES = 1 << 20  # stays in the cache from the copy to the write
+
+Tensors = Mapping[str, NDArray[Any]]
+
+
+def write_tensors(output: IO[bytes], tensors: Tensors) -> tuple[int, str]:
+    """Write a whole file, and return its size and checksum."""
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # so each is aligned for its type
+    fields, end = {}, 0
+    for name, array in ordered:
+        fields[name] = {"dtype": CODES[array.dtype], "shape": array.shape, "data_offsets": [end, end + array.nbytes]}
+        end += array.nbytes
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    header = struct.pack("<Q", len(text)) + text
+    checksum = xxhash.xxh3_128(header)
+    output.write(header)
+    for _, array in ordered:
+        for piece in _pieces(array):
+            checksum.update(piece.data)
+            output.write(piece.data)
+    output.flush()
+    return len(header) + end, checksum.hexdigest()
+
+
+def _pieces(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
+    """The bytes in C order. They are copies, so the checksum holds even if another process is changing the array."""
+    if array.nbytes <= _PIECE_BYTES:
+        yield array.copy().reshape(-1).view(np.uint8)
+        return
+    step = _PIECE_BYTES // (array.nbytes // len(array))
+    for start in range(0, len(array), step or 1):
+        yield from _pieces(array[start : start + step] if step else array[start])
+
+
+def check_size(folder: Path, file: File) -> None:
+    path = folder / file.name
+    if not path.is_file():
+        raise damaged(path, "it is missing")
+    if (size := path.stat().st_size) != file.bytes:
+        raise damaged(path, f"it has {size} bytes where the manifest says {file.bytes}")
+
+
+def read_tensors(folder: Path, file: File, allocate: Callable[[int], NDArray[np.uint8]]) -> dict[str, NDArray[Any]]:
+    """Verify a file, and return its tensors as views of memory from `allocate`."""
+    path = folder / file.name
+    content = allocate(file.bytes)
+    try:
+        with path.open("rb") as source:
+            if source.readinto(content.data) != file.bytes or xxhash.xxh3_128_hexdigest(content.data) != file.xxh3_128:
+                raise damaged(path, "its checksum differs from the manifest's")
+            shapes = _shapes(source.fileno())
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {os.strerror(error.errno or 0)}.") from error
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise damaged(path, f"it is not a safetensors file of this format ({error})") from None
+    tensors, offset = {}, 8 + struct.unpack_from("<Q", content.data)[0]
+    for name, (dtype, shape) in shapes.items():  # the library has checked that they follow each other without gaps
+        tensors[name] = np.ndarray(shape, dtype, content, offset)
+        offset += math.prod(shape) * dtype.itemsize
+    return tensors
+
+
+def _shapes(fd: int) -> dict[str, tuple[np.dtype[Any], list[int]]]:
+    with safetensors.safe_open(f"/proc/self/fd/{fd}", "numpy") as opened:
+        slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+        return {name: (DTYPES[tensor.get_dtype()], tensor.get_shape()) for name, tensor in slices.items()}
