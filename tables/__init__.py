@@ -5,11 +5,14 @@ from ringtable.tables.checkpoints import load, save
 from ringtable.tables.config import TableConfig
 from ringtable.tables.features import EmbeddingCollection, FeatureConfig, Ragged, Sparse
 from ringtable.tables.hashing import hash_keys
+from ringtable.tables.service import ParameterClient, ParameterServer
 from ringtable.tables.table import Table
 
 __all__ = [
     "EmbeddingCollection",
     "FeatureConfig",
+    "ParameterClient",
+    "ParameterServer",
     "Ragged",
     "Sparse",
     "Table",

@@ -1,0 +1,223 @@
+"""The parameter client: gets, puts and updates that a server carries out."""
+
+import functools
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringtable import _native
+from ringtable.shm.array import ShapeLike, as_shape
+from ringtable.shm.errors import Timeout
+from ringtable.shm.job import JobLike, job_name
+from ringtable.shm.names import check_name
+from ringtable.shm.requests import Request
+from ringtable.shm.waiting import DEFAULT_TIMEOUT, seconds
+from ringtable.tables import inputs
+from ringtable.tables.config import TableConfig
+from ringtable.tables.initializers import Constant
+from ringtable.tables.optim import SGD, Optimizer
+from ringtable.tables.service import protocol
+from ringtable.tables.service.connection import AT_BARRIER, Connection, closed_error, find_server
+from ringtable.tables.settings import whole_number
+from ringtable.tables.table import Table
+
+_MAX_PARTIES = 1 << 32
+
+
+class _Served(NamedTuple):
+    """A table as orders name it. `store` is read-only, and only tells when the table has been dropped."""
+
+    store: _native.Store
+    config: TableConfig
+    label: tuple[int, int, int]
+    name_block: _native.Block
+
+
+class ParameterClient:
+    """Sends requests to the job's `ParameterServer`. Any number of threads may share one, and it pickles as a handle.
+
+    Its requests take effect and finish in the order of issue. `shard=i` sends all of them to that shard. `timeout`
+    bounds the wait for each blocking call's answer, and `connect_timeout` the wait for a server to appear.
+    """
+
+    def __init__(
+        self,
+        *,
+        job: JobLike = None,
+        shard: int | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        connect_timeout: float | None = 0,
+    ) -> None:
+        self.job, self.timeout = job_name(job), seconds(timeout)
+        self._server = find_server(self.job, connect_timeout)
+        self.shards: int = self._server.metadata["shards"]
+        self.shard = None if shard is None else whole_number("ParameterClient: shard", shard, 0, self.shards - 1)
+        self._closed = False
+        self._links: dict[int, tuple[Connection, dict[str, _Served]]] = {}  # by fork count: a child needs its own
+        self._link()
+
+    def init_table(self, name: str, rows: int | None, dim: int, *, optimizer: Optimizer | None = None) -> Table:
+        """Make a hashed table of at most `rows` rows that start as zeros, unless it exists, and return it.
+
+        The optimizer is `SGD()` unless given. Other settings than those of an existing table are a ValueError.
+        """
+        self._link()[0].check_server()
+        settings: dict[str, Any] = {"initializer": Constant(0), "optimizer": SGD() if optimizer is None else optimizer}
+        return Table(TableConfig(None, dim, name=check_name(name, "table"), max_rows=rows, **settings), job=self.job)
+
+    def receive_buffer(self, shape: ShapeLike) -> NDArray[np.float32]:
+        """Return float32 zeros that the server can reach, so that this client's calls need not copy them.
+
+        It, or a contiguous part, can be the `out` of a get and the rows of a put or update. It is freed as any array.
+        """
+        buffer = self._link()[0].rows(as_shape(shape))
+        buffer.fill(0)
+        return buffer
+
+    def get(self, name: str, keys: Any, *, out: Any = None) -> NDArray[np.float32]:
+        """Return the keys' rows, of shape `keys.shape + (dim,)`. A missing key reads as its first value."""
+        rows: NDArray[np.float32] = self._wait(self.get_async(name, keys, out=out))
+        return rows
+
+    def put(self, name: str, keys: Any, values: Any) -> None:
+        """Insert or overwrite the keys' rows."""
+        self._wait(self.put_async(name, keys, values))
+
+    def update(self, name: str, keys: Any, grads: Any, *, lr: float | None = None) -> None:
+        """Have the table's optimizer take one step, as `Table.update` does."""
+        self._wait(self.update_async(name, keys, grads, lr=lr))
+
+    def fake_put(self, name: str, keys: Any) -> None:
+        """For load tests: send only keys, and have the server store generated rows."""
+        self._wait(self.fake_put_async(name, keys))
+
+    def get_async(self, name: str, keys: Any, *, out: Any = None) -> Request[NDArray[np.float32]]:
+        """Start a `get`. The server writes straight into an `out` that came from `receive_buffer`."""
+        connection, served = self._find(name)
+        keys = _wide_keys(served.config, keys)
+        shape = (*keys.shape, served.config.dim)
+        place, then = None, None
+        if out is not None:
+            rows = inputs.as_target(served.config, out, shape)
+            place = connection.heap.offset_of(rows) if rows.flags.carray else None
+        if place is None:
+            staged = connection.rows(shape)
+            then = staged.copy if out is None else functools.partial(_deliver, staged, rows, out)
+            rows, place = staged, connection.heap.offset_of(staged)
+        block = connection.heap.stage(keys)
+        order = (protocol.GET, *served.label, block.offset, keys.size, place, rows.nbytes, math.nan)
+        return connection.send(order, (served, block, rows), out, then)
+
+    def put_async(self, name: str, keys: Any, values: Any) -> Request[None]:
+        """Start a `put`. It borrows `values` if they lie in a receive buffer, and else copies them at once."""
+        return self._write(protocol.PUT, name, keys, values, "values", math.nan)
+
+    def update_async(self, name: str, keys: Any, grads: Any, *, lr: float | None = None) -> Request[None]:
+        """Start an `update`. It borrows `grads` if they lie in a receive buffer, and else copies them at once."""
+        rate = inputs.as_rate(lr)
+        return self._write(protocol.UPDATE, name, keys, grads, "grads", math.nan if rate is None else rate)
+
+    def fake_put_async(self, name: str, keys: Any) -> Request[None]:
+        """Start a `fake_put`."""
+        connection, served = self._find(name)
+        keys = _wide_keys(served.config, keys)
+        block = connection.heap.stage(keys)
+        order = (protocol.FAKE_PUT, *served.label, block.offset, keys.size, 0, 0, math.nan)
+        return connection.send(order, (served, block))
+
+    def barrier(self, name: str, parties: int, *, timeout: float | None = None) -> None:
+        """Wait until `parties` calls with this name have met, each after its client's earlier requests.
+
+        A name can be used again. A party that times out or dies no longer counts. `timeout` replaces the client's.
+        """
+        parties = whole_number("barrier: parties", parties, 1, _MAX_PARTIES)
+        limit = self.timeout if timeout is None else seconds(timeout)
+        connection = self._link()[0]
+        block, length = connection.stage_name(check_name(name, "barrier"))
+        order = (protocol.BARRIER, 0, block.offset, length, 0, parties, 0, 0, math.nan)
+        request = connection.send(order, block, AT_BARRIER)
+        try:
+            request._ends_within(limit)
+        finally:
+            withdrawn = request.cancel()
+        if withdrawn:
+            raise Timeout(f"Barrier {name!r} did not gather its {parties} parties within {limit:g} s.")
+        self._wait(request)
+
+    def close(self) -> None:
+        """Wait for the pending requests, and free the client's memory. Receive buffers that exist stay valid."""
+        self._closed = True
+        while self._links:
+            self._links.popitem()[1][0].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(ParameterClient, job=self.job, shard=self.shard, timeout=self.timeout), ()
+
+    def __repr__(self) -> str:
+        return f"ParameterClient(job={self.job!r}, shard={self.shard})"
+
+    def _link(self) -> tuple[Connection, dict[str, _Served]]:
+        if self._closed:
+            raise closed_error()
+        forks = _native.fork_count()
+        return self._links.get(forks) or self._links.setdefault(
+            forks, (Connection(self._server, self.shard, self.timeout), {})
+        )
+
+    def _find(self, name: str) -> tuple[Connection, _Served]:
+        connection, known = self._link()
+        served = known.get(name)
+        if served is None or served.store.dropped:
+            known.pop(name, None)
+            connection.check_server()
+            table = Table.attach(name, job=self.job, readonly=True)
+            if table.config.device != "cpu":
+                raise ValueError(f"Table {name!r} is on {table.config.device}, but the server serves only CPU tables.")
+            block, length = connection.stage_name(name)
+            label = (protocol.table_number(table), block.offset, length)
+            served = known[name] = _Served(table._store.native, table.config, label, block)
+        return connection, served
+
+    def _write(self, operation: int, name: str, keys: Any, given: Any, what: str, lr: float) -> Request[None]:
+        connection, served = self._find(name)
+        keys = _wide_keys(served.config, keys)
+        rows = inputs.as_floats(served.config, what, given, (*keys.shape, served.config.dim))
+        kept: object = rows
+        if (place := connection.heap.offset_of(rows)) is None:
+            kept = staged = connection.heap.stage(rows)
+            place = staged.offset
+        block = connection.heap.stage(keys)
+        order = (operation, *served.label, block.offset, keys.size, place, rows.nbytes, lr)
+        return connection.send(order, (served, block, kept))
+
+    def _wait(self, request: Request[Any]) -> Any:
+        try:
+            ended = request._ends_within(self.timeout)
+        except BaseException:
+            request.cancel()
+            raise
+        if not ended:
+            fate = "was withdrawn" if request.cancel() else "may still take effect"
+            raise Timeout(
+                f"The parameter server of job {self.job!r} did not answer within {self.timeout:g} s, and the request "
+                f"{fate}. Is the server stopped or overloaded?"
+            )
+        return request.wait()
+
+
+def _wide_keys(config: TableConfig, keys: Any) -> NDArray[Any]:
+    array = inputs.as_ids(config, keys)
+    return array if array.itemsize == 8 else array.astype(np.int64)
+
+
+def _deliver(staged: NDArray[np.float32], rows: NDArray[np.float32], out: Any) -> Any:
+    rows[...] = staged
+    return out

@@ -1,0 +1,131 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "shm/native/bindings.hpp"
+#include "tables/service/native/channel.hpp"
+#include "tables/service/native/heap.hpp"
+#include "tables/service/native/shard.hpp"
+
+using namespace rt;
+using namespace rt::service;
+
+namespace {
+
+using Contiguous = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+
+// A range of a heap, for as long as Python refers to it. The GIL is the heap's lock.
+struct Block {
+  Block(std::shared_ptr<Heap> heap, size_t bytes) : heap(heap), range(heap->take(bytes)) {}
+  Block(const Block&) = delete;
+  ~Block() { heap->give_back(range); }
+
+  const std::shared_ptr<Heap> heap;
+  const Heap::Range range;
+  std::byte* start = nullptr;
+};
+
+Block* allocate(std::shared_ptr<Heap> heap, size_t bytes) {
+  auto block = std::make_unique<Block>(heap, bytes);
+  if (heap->needs_pages(block->range)) {
+    const WithoutGil unlocked;
+    heap->add_pages(block->range);
+  }
+  block->start = heap->locate(block->range);
+  return block.release();
+}
+
+Block* stage(std::shared_ptr<Heap> heap, Contiguous array) {
+  Block* const block = allocate(std::move(heap), array.nbytes());
+  std::optional<WithoutGil> unlocked;
+  if (array.nbytes() > (1 << 20)) unlocked.emplace();
+  if (array.nbytes()) std::memcpy(block->start, array.data(), array.nbytes());
+  return block;
+}
+
+void bind_client(nb::module_& module) {
+  nb::class_<Block>(module, "Block")
+      .def_prop_ro("offset", [](const Block& self) { return self.range.offset; })
+      .def_prop_ro("address", [](const Block& self) { return reinterpret_cast<uintptr_t>(self.start); });
+
+  nb::class_<Heap>(module, "Heap")
+      .def(nb::init<std::shared_ptr<Mapping>>())
+      .def("allocate", allocate)
+      .def("stage", stage)
+      .def("offset_of", [](Heap& self, Contiguous array) { return self.offset_of(array.data(), array.nbytes()); });
+
+  nb::class_<Channel>(module, "Channel")
+      .def(nb::init<uint64_t, std::shared_ptr<Mapping>, const std::vector<std::shared_ptr<Mapping>>&,
+                    std::shared_ptr<Roster>, MemberId>())
+      .def_prop_ro("ledger", &Channel::ledger)
+      .def("try_send",
+           [](Channel& self, Ticket ticket, uint32_t operation, uint64_t table, uint64_t name, uint64_t name_bytes,
+              uint64_t keys, uint64_t count, uint64_t rows, uint64_t rows_bytes, double lr) {
+             return self.try_send({0, ticket, 0, 0, table, name, name_bytes, keys, count, rows, rows_bytes, lr,
+                                   Operation{operation}, 0});
+           })
+      .def("wait_for_room", &Channel::wait_for_room, nb::call_guard<WithoutGil>())
+      .def("conclude", &Channel::conclude);
+}
+
+void bind_server(nb::module_& module) {
+  const nb::call_guard<WithoutGil> without_gil;
+
+  nb::class_<Order>(module, "Order")
+      .def_ro("client", &Order::client)
+      .def_ro("ticket", &Order::ticket)
+      .def_ro("table", &Order::table)
+      .def_ro("count", &Order::count);
+
+  nb::class_<Session>(module, "Session")
+      .def(nb::init<std::shared_ptr<Mapping>, std::shared_ptr<Mapping>, std::shared_ptr<Roster>>())
+      .def("name_in",
+           [](Session& self, const Order& order) {
+             const std::string name = self.name_in(order);
+             return nb::bytes(name.data(), name.size());
+           })
+      .def("claim", &Session::claim)
+      .def("withdrawn", &Session::withdrawn)
+      .def("finish", &Session::finish, without_gil)
+      .def("close", &Session::close);
+
+  nb::class_<Directories>(module, "Directories")
+      .def(nb::init<>())
+      .def("add_session",
+           [](Directories& self, uint64_t client, std::shared_ptr<Session> entry) { self.sessions.set(client, entry); })
+      .def("add_table",
+           [](Directories& self, uint64_t token, std::shared_ptr<Table> reader, std::shared_ptr<Table> writer) {
+             self.tables.set(token, std::make_shared<Handles>(Handles{reader, writer}));
+           })
+      .def("remove_session", [](Directories& self, uint64_t client) { self.sessions.set(client, nullptr); })
+      .def("remove_table", [](Directories& self, uint64_t token) { self.tables.set(token, nullptr); });
+
+  nb::enum_<Shard::Need>(module, "ShardNeed")
+      .value("session", Shard::Need::kSession)
+      .value("table", Shard::Need::kTable)
+      .value("barrier", Shard::Need::kBarrier);
+
+  nb::class_<Shard>(module, "Shard")
+      .def(nb::init<std::shared_ptr<Mapping>, std::shared_ptr<Roster>, std::shared_ptr<Directories>>())
+      .def("serve", &Shard::serve, without_gil)
+      .def("order", &Shard::order, nb::rv_policy::copy)
+      .def("conclude", &Shard::conclude, without_gil)
+      .def("stop", &Shard::stop)
+      .def("received", &Shard::received)
+      .def("concluded", &Shard::concluded);
+}
+
+}  // namespace
+
+RT_BINDINGS(module) {
+  bind_client(module);
+  bind_server(module);
+  module.attr("DESK_BYTES") = desk_bytes();
+  module.attr("SHARD_BYTES") = shard_bytes();
+  module.attr("FAILURE_BYTES") = sizeof(Failure::text);
+}
