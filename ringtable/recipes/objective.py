@@ -1,0 +1,83 @@
+"""What differs between clicks and ratings: the link, the loss and the scores."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+import ringtable as rt
+from ringtable.recipes.dataset import Floats
+
+Reals: TypeAlias = NDArray[np.floating[Any]]
+
+_BLEND_PRIOR = 2.0  # pulls the blend towards the plain sum, which matters when validation rows are few
+_NEWTON_STEPS = 12
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Log loss for clicks. Squared loss for ratings, standardised so that one set of defaults suits every scale."""
+
+    clicks: bool
+    mean: float
+    deviation: float
+    low: float
+    high: float
+
+    @classmethod
+    def fit(cls, labels: Floats, clicks: bool) -> "Objective":
+        """Describe the training labels."""
+        if clicks:
+            return cls(True, (float(labels.sum(dtype=np.float64)) + 0.5) / (len(labels) + 1), 1.0, 0.0, 1.0)
+        mean, deviation = float(labels.mean(dtype=np.float64)), float(labels.std(dtype=np.float64))
+        return cls(False, mean, deviation or 1.0, float(labels.min()), float(labels.max()))
+
+    @property
+    def bias(self) -> float:
+        """The output that predicts the mean label."""
+        return float(np.log(self.mean / (1 - self.mean))) if self.clicks else 0.0
+
+    def predict(self, terms: Floats, blend: list[float]) -> Reals:
+        """Turn a model's terms into click probabilities or ratings."""
+        outputs = blend[0] + terms @ np.array(blend[1:])
+        return _sigmoid(outputs) if self.clicks else np.clip(self.mean + self.deviation * outputs, self.low, self.high)
+
+    def errors(self, outputs: Reals, labels: Floats) -> Reals:
+        """The derivative of each example's loss by its output."""
+        return _sigmoid(outputs) - labels if self.clicks else outputs - (labels - self.mean) / self.deviation
+
+    def loss(self, outputs: Reals, labels: Floats) -> float:
+        """The mean log loss, or the mean squared error in the labels' own unit."""
+        if self.clicks:
+            return float(np.mean(np.logaddexp(0, outputs) - labels * outputs))
+        return float(np.mean(self.errors(outputs, labels) ** 2)) * self.deviation**2
+
+    def fit_blend(self, terms: Floats, labels: Floats) -> tuple[list[float], float]:
+        """Regress validation labels on the terms. Returns an offset and each term's slope, and their loss.
+
+        A slope below 1 says that a term is overconfident, and one above 1 that it is held back too much.
+        """
+        design = np.column_stack([np.ones(len(terms)), terms])
+        plain_sum = np.array([0.0] + [1.0] * terms.shape[1])
+        blend = np.zeros_like(plain_sum)
+        for _ in range(_NEWTON_STEPS if self.clicks else 1):
+            outputs = design @ blend
+            curvature = _sigmoid(outputs) * _sigmoid(-outputs) if self.clicks else 1.0
+            hessian = (design.T * curvature) @ design + _BLEND_PRIOR * np.eye(len(blend))
+            gradient = design.T @ self.errors(outputs, labels) + _BLEND_PRIOR * (blend - plain_sum)
+            blend -= np.linalg.solve(hessian, gradient)
+        return blend.tolist(), self.loss(design @ blend, labels)
+
+    def scores(self, labels: Floats, predictions: Reals, group: rt.Group) -> dict[str, float | None]:
+        """Score every rank's predictions together. AUC is None when all labels are alike."""
+        if not self.clicks:
+            return {"rmse": rt.metrics.rmse(labels, predictions, group=group)}
+        both_classes = group.allreduce(np.array([labels.any(), not labels.all()], np.int32)).all()
+        auc = rt.metrics.auc(labels, predictions, group=group) if both_classes else None
+        return {"auc": auc, "logloss": rt.metrics.logloss(labels, predictions, group=group)}
+
+
+def _sigmoid(outputs: Reals) -> Reals:
+    probabilities: Reals = 1 / (1 + np.exp(-outputs.clip(-30, 30)))
+    return probabilities

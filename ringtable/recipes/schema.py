@@ -1,0 +1,82 @@
+"""What the user says about a file, and what is learnt from the training file for reading the others."""
+
+import re
+import unicodedata
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+Role: TypeAlias = Literal["category", "whole number", "number"]
+
+# Names that mark the label column. A name in the first set outranks those in the second.
+LABEL_NAMES = (
+    {"label", "labels", "target"},
+    {"click", "clicked", "isclick", "isclicked", "rating", "ratings", "y"},
+)
+CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+
+
+def canonical(name: str) -> str:
+    """The form in which column names are compared: `User ID` is `user_id`."""
+    return re.sub(r"[\s_\-\"\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The user's choices. A column is given by its name, or by its position from 1."""
+
+    format: str = "auto"
+    encoding: str = "utf-8-sig"
+    label: str | None = None
+    categories: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+
+
+@dataclass
+class Column:
+    """One feature column. A whole number may be a code or a quantity, so it counts as a category and a magnitude."""
+
+    name: str
+    role: Role
+    quantiles: list[float] = field(default_factory=list)  # of a numeric column in the training file
+
+
+@dataclass
+class Schema:
+    """How the training file was read. It is plain data, saved with the model."""
+
+    format: str
+    label: str = ""
+    header: list[str] = field(default_factory=list)  # all names in file order, for other files that have no header
+    columns: list[Column] = field(default_factory=list)  # empty for libfm and libffm
+    sparse_fields: list[int] = field(default_factory=list)  # libffm's field numbers, or libfm's positions
+    classes: list[float] = field(default_factory=list)  # the labels for no click and click; empty for ratings
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Schema":
+        """Undo `dataclasses.asdict`."""
+        return replace(cls(**saved), columns=[Column(**column) for column in saved["columns"]])
+
+    @property
+    def numeric(self) -> list[Column]:
+        """The columns that have a magnitude."""
+        return [column for column in self.columns if column.role != "category"]
+
+    @property
+    def fields(self) -> int:
+        """How many groups the features fall into."""
+        return len(self.columns) + len(self.numeric) + len(self.sparse_fields)
+
+    def describe(self) -> dict[str, str]:
+        """What was chosen, as lines for the user under their headings."""
+        task = "clicks ({1:g} against {0:g})".format(*self.classes) if self.classes else "ratings"
+        if not self.columns:
+            return {"label": task, "fields": str(self.fields)}
+        roles = {column.name: column.role for column in self.columns}
+        headings = {"categories": "category", "whole numbers": "whole number", "numbers": "number", "ignored": None}
+        features = [name for name in self.header if name and name != self.label]
+        lines = {
+            heading: ", ".join(name for name in features if roles.get(name) == role)
+            for heading, role in headings.items()
+        }
+        return {"label": f"{self.label}, as {task}"} | {heading: line for heading, line in lines.items() if line}
