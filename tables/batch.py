@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ringtable import _native
 from ringtable.collectives.group import Group
-from ringtable.tables import inputs
+from ringtable.tables import inputs, replicas
 
 if TYPE_CHECKING:
     from ringtable.tables.table import Table
@@ -42,6 +42,8 @@ def update_many(parts: Sequence[Part], lr: float | None = None, group: Group | N
     if group is not None:
         _update_together(parts, lr, group, op)
         return
+    if replicas.jobs:
+        replicas.refuse_update_alone(part[0] for part in parts)
     _check_op(op)
     lr = inputs.as_rate(lr)
     if not _native.update_parts(parts, lr):
@@ -115,7 +117,7 @@ def _update_together(parts: Sequence[Part], lr: float | None, group: Group, op: 
         labels, job = {}, group._job.name
         for part in parts:
             table = part[0]
-            labels[table._label] = None
+            labels[table._label] = table
             if table.job != job:
                 raise ValueError(
                     f"Table {table.name!r} belongs to job {table.job!r}, and the group to job {job!r}. "
@@ -129,6 +131,8 @@ def _update_together(parts: Sequence[Part], lr: float | None, group: Group, op: 
     first = group._local_rank == 0
     tag = f"update with lr={lr}, op={op!r} of {', '.join(labels)}"
     try:
+        if group._spans_hosts:
+            replicas.compare(list(labels.values()), group, tag)
         with group._exchange_bytes(update.packed_bytes(), update.pack, tag) as parcels:
             update.prepare(parcels, group.size if op == "mean" else 1, group._local_rank, group._local_size)
             # Only now: a rank that held saves off while it waited could be waiting for the rank that saves.
@@ -136,5 +140,7 @@ def _update_together(parts: Sequence[Part], lr: float | None, group: Group, op: 
                 update.enter()
             group._agree("")  # no rank writes until all know that they can
             update.apply(first)
+        if group._spans_hosts:
+            replicas.remember(list(labels.values()))
     finally:
         update.end()

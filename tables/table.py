@@ -16,7 +16,7 @@ from ringtable.shm.interop import as_numpy
 from ringtable.shm.job import JobLike
 from ringtable.shm.lane import Lane
 from ringtable.shm.requests import Request
-from ringtable.tables import batch, inputs, search
+from ringtable.tables import batch, inputs, replicas, search
 from ringtable.tables.config import COMBINERS, ROW_DTYPES, TableConfig
 from ringtable.tables.optim import Optimizer
 from ringtable.tables.settings import whole_number
@@ -89,6 +89,7 @@ class Table:
         self._store = store
         self._native = _native_table(config, store)
         self._lane = Lane()
+        replicas.notice(self.job)
         # What the ranks of a group compare. It is the same for the replicas on other hosts.
         self._label = f"{self.name!r} (config {xxhash.xxh32_hexdigest(json.dumps(config._to_dict()).encode())})"
 
@@ -210,6 +211,7 @@ class Table:
     def update_async(self, ids: Any, grads: Any, *, lr: float | None = None) -> Request[None]:
         """Start an `update` on this handle's background thread. Leave the arrays alone until it is done."""
         self._store.native.require_writable()
+        replicas.refuse_update_alone([self])
         part = batch.with_values((self, ids, None, None, None, grads), "grads")
         batch.asynchronous[id(self)] = self
         return self._lane.submit(_native.update_task([part], inputs.as_rate(lr)), borrowed=(self._native, part[1:]))

@@ -1,13 +1,17 @@
 """Passing between torch's tensors and the arrays that groups and tables work with."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 
 from ringtable.shm.interop import BFLOAT16, as_numpy
+
+Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 
 def as_array(tensor: torch.Tensor) -> Any:
@@ -32,3 +36,13 @@ def on_current_stream(device: torch.device) -> AbstractContextManager[object]:
 
     stream: AbstractContextManager[object] = cupy.cuda.Stream.from_external(torch.cuda.current_stream(device))
     return stream
+
+
+def not_compiled(forward: Forward) -> Forward:
+    """Like `torch.compiler.disable`, which would load the compiler on import."""
+
+    @functools.wraps(forward)
+    def call(*args: Any, **options: Any) -> Any:
+        return (torch.compiler.disable(forward) if torch.compiler.is_compiling() else forward)(*args, **options)
+
+    return cast(Forward, call)

@@ -1,0 +1,198 @@
+"""Training a click model on 2 ranks: ringtable.torch against DDP over Gloo and against Hogwild.
+
+`python -m perf.training speed` or `memory` runs one half.
+"""
+
+import itertools
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import ringtable as rt
+import ringtable.torch
+from perf.harness import Report, elapsed, side_by_side
+
+FIELDS, ROWS, DIM, DENSE, BATCH = 26, 100_000, 16, 13, 1024
+LR, EPSILON, STD = 0.01, 1e-10, 0.05
+BATCHES, STEPS, ROUNDS = 100, 8, 7
+TABLE_BYTES = FIELDS * ROWS * DIM * 4 * 2  # with Adagrad's sums
+
+OURS = "ringtable, a module for each table"
+COLLECTION = "ringtable, one EmbeddingCollection"
+GLOO = "DDP over Gloo, sparse gradients"
+HOGWILD = "Tuned Hogwild"
+HUGE_HOGWILD = "Tuned Hogwild on huge pages"
+
+METHOD = f"""\
+{FIELDS} tables of {ROWS:,} rows and dim {DIM}, one uniform id for each, {DENSE} dense inputs, an MLP of 256-128-1 and
+Adagrad. Each of 2 ranks has one core, one thread and batches of {BATCH:,}, of which it rotates {BATCHES}. The same two
+processes run the contenders in turns, {STEPS} steps at a time, and a figure is the median of {ROUNDS} turns.
+
+ringtable is synchronous: DistributedDataParallel on the "ringtable" backend, and `attach` with a group. Gloo runs on
+loopback. Tuned Hogwild shares all parameters and sums, takes no lock, never waits, and updates rows by hand with
+`unique` and `index_add_`. It runs on torch's `share_memory_`, and again on ringtable's huge pages.
+
+Memory is the ranks' total PSS after training, less the same after training with tables of 100 rows."""
+
+
+def make_mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(FIELDS * DIM + DENSE, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 1)
+    )
+
+
+class Fields(nn.ModuleList):
+    def forward(self, ids):
+        return [table(column) for table, column in zip(self, ids, strict=True)]
+
+
+class Model(nn.Module):
+    def __init__(self, embeddings):
+        super().__init__()
+        self.embeddings, self.mlp = embeddings, make_mlp()
+
+    def forward(self, ids, dense):
+        return self.mlp(torch.cat([*self.embeddings(ids), dense], 1))
+
+
+def make_batches(rank, rows):
+    torch.manual_seed(rank)
+    batches = []
+    for _ in range(BATCHES):
+        dense = torch.randn(BATCH, DENSE)
+        clicks = torch.bernoulli(dense[:, :1].sigmoid())
+        batches.append((list(torch.randint(rows, (FIELDS, BATCH))), dense, clicks))
+    return itertools.cycle(batches)
+
+
+def stepper(model, optimizer):
+    def step(ids, dense, clicks):
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(model(ids, dense), clicks).backward()
+        optimizer.step()
+
+    return step
+
+
+def with_ringtable(group, name, rows=ROWS, *, collection=False):
+    rule = rt.optim.Adagrad(lr=LR, initial_accumulator_value=0, epsilon=EPSILON)
+    options = {"optimizer": rule, "initializer": rt.initializers.Normal(STD)}
+    if collection:
+        features = [rt.FeatureConfig(rt.TableConfig(rows, DIM, **options)) for _ in range(FIELDS)]
+        embeddings = ringtable.torch.EmbeddingCollection(features, name=name)
+    else:
+        embeddings = Fields(ringtable.torch.Embedding(rows, DIM, name=f"{name}{i}", **options) for i in range(FIELDS))
+    model = DistributedDataParallel(Model(embeddings))
+    optimizer = torch.optim.Adagrad(model.parameters(), lr=LR, eps=EPSILON)
+    ringtable.torch.attach(optimizer, model, group=group)
+    return stepper(model, optimizer)
+
+
+def with_gloo():
+    weights = (torch.randn(ROWS, DIM) * STD for _ in range(FIELDS))
+    embeddings = Fields(nn.Embedding.from_pretrained(weight, freeze=False, sparse=True) for weight in weights)
+    model = DistributedDataParallel(Model(embeddings), process_group=dist.new_group(backend="gloo"))
+    return stepper(model, torch.optim.Adagrad(model.parameters(), lr=LR, eps=EPSILON))
+
+
+def share_mlp():
+    mlp = make_mlp().share_memory()
+    return mlp, [torch.zeros_like(parameter).share_memory_() for parameter in mlp.parameters()]
+
+
+def with_hogwild(tables, mlp, mlp_sums):
+    """`tables` holds the weights and then the sums."""
+    weights, sums = (list(half) for half in tables)
+    optimizer = torch.optim.Adagrad(mlp.parameters(), lr=LR, eps=EPSILON)
+    for parameter, shared in zip(mlp.parameters(), mlp_sums, strict=True):
+        optimizer.state[parameter]["sum"] = shared
+
+    def step(ids, dense, clicks):
+        optimizer.zero_grad()
+        rows = [weight.index_select(0, column) for weight, column in zip(weights, ids, strict=True)]
+        inputs = torch.cat([*rows, dense], 1).requires_grad_()
+        nn.functional.binary_cross_entropy_with_logits(mlp(inputs), clicks).backward()
+        optimizer.step()
+        for weight, total, column, grad in zip(weights, sums, ids, inputs.grad.split(DIM, 1), strict=False):
+            unique, places = column.unique(return_inverse=True)
+            merged = torch.zeros(len(unique), DIM).index_add_(0, places, grad.contiguous())
+            squares = total.index_select(0, unique).addcmul_(merged, merged)
+            total.index_copy_(0, unique, squares)
+            weight.index_add_(0, unique, merged.div_(squares.sqrt_().add_(EPSILON)).mul_(-LR))
+
+    return step
+
+
+def measure_speed(group, tables, mlp, mlp_sums):
+    dist.init_process_group("ringtable")
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    huge = torch.from_numpy(rt.shared_array("hogwild", tables.shape, "float32"))
+    if group.rank == 0:
+        huge.copy_(tables)
+    steps = {
+        OURS: with_ringtable(group, "field"),
+        COLLECTION: with_ringtable(group, "all", collection=True),
+        GLOO: with_gloo(),
+        HOGWILD: with_hogwild(tables, mlp, mlp_sums),
+        HUGE_HOGWILD: with_hogwild(huge, mlp, mlp_sums),
+    }
+    tables.sum(), huge.sum()  # maps every page
+    batches = make_batches(group.rank, ROWS)
+
+    def samples_per_second(step):
+        step(*next(batches))
+        group.barrier()
+        seconds = elapsed(lambda: [step(*next(batches)) for _ in range(STEPS)])
+        return group.allreduce(torch.tensor(STEPS * BATCH / seconds)).item()
+
+    contenders = {name: lambda step=step: samples_per_second(step) for name, step in steps.items()}
+    side_by_side(contenders, 1)
+    return side_by_side(contenders, ROUNDS)
+
+
+def measure_memory(group):
+    dist.init_process_group("ringtable")
+    totals, kept = [], []
+    for rows in (100, ROWS):
+        step, batches = with_ringtable(group, f"rows{rows}-", rows), make_batches(group.rank, rows)
+        for _ in range(STEPS):
+            step(*next(batches))
+        kept.append(step)
+        del batches
+        group.barrier()
+        fields = Path("/proc/self/smaps_rollup").read_text().split()
+        totals.append(group.allreduce(torch.tensor(int(fields[fields.index("Pss:") + 1]) * 1024)).item())
+    return totals[1], totals[1] - totals[0]
+
+
+def report_speed(report):
+    tables = torch.zeros(2, FIELDS, ROWS, DIM).share_memory_()
+    tables[0].normal_(std=STD)
+    speeds = rt.launch(measure_speed, 2, args=(tables, *share_mlp()))[0]
+    rows = [(name, speed, 2e3 * BATCH / speed) for name, speed in speeds.items()]
+    report.table("Speed of 2 ranks", ["", "Samples/s", "Step, ms"], rows)
+    report.at_least("Synchronous training against DDP over Gloo", speeds[OURS] / speeds[GLOO], 3.5)
+    report.at_least("Synchronous training against tuned Hogwild", speeds[OURS] / speeds[HOGWILD], 1.5)
+
+
+def report_memory(report):
+    memory = {ranks: rt.launch(measure_memory, ranks)[0] for ranks in (2, 4)}
+    rows = [(ranks, total / 1e6, tables / 1e6) for ranks, (total, tables) in memory.items()]
+    caption = f"Memory, with {TABLE_BYTES / 1e6:.0f} MB of rows and sums"
+    report.table(caption, ["Ranks", "Total PSS, MB", "Owed to the tables, MB"], rows)
+    growth = 100 * (memory[4][1] - memory[2][1]) / TABLE_BYTES
+    report.at_most("Growth from 2 to 4 ranks, as a share of the tables", growth, 5, "%")
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    report = Report("training", "Training in PyTorch", METHOD)
+    for half in sys.argv[1:] or ("speed", "memory"):
+        {"speed": report_speed, "memory": report_memory}[half](report)
+    report.save()

@@ -1,0 +1,90 @@
+"""Keeping the replicas of a table identical when a group spans hosts."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from ringtable._native import Collective
+from ringtable.collectives.group import Group
+from ringtable.collectives.joining import job_is_replicated
+
+if TYPE_CHECKING:
+    from ringtable.tables.table import Table
+
+_DIGEST_FLOATS = 1 << 22
+
+# The jobs of this process's tables that other hosts replicate. While there are none, an update has nothing to check.
+jobs: set[str] = set()
+_last_alike: dict[str, tuple[int, ...]] = {}  # by table token: its writes when the replicas were last known to agree
+
+
+def notice(job: str) -> None:
+    if job_is_replicated(job):
+        jobs.add(job)
+
+
+def refuse_update_alone(tables: Iterable["Table"]) -> None:
+    for table in tables:
+        if table.job in jobs:
+            raise ValueError(
+                f"Each host has its own replica of table {table.name!r}, so every update needs group=rt.init(). "
+                "For a table that is meant for one host, pass another job=."
+            )
+
+
+def require_one_host(job: str, what: str) -> None:
+    if job_is_replicated(job):
+        raise ValueError(f"{what} cannot span hosts. For a separate one on each host, pass another job=.")
+
+
+def compare(tables: list["Table"], group: Group, tag: str) -> None:
+    """Raise on every rank unless the replicas agree. Only those that were written outside the group are read."""
+    with group._checking():
+        for table in tables:
+            if table.config.evict or table.config.min_count > 1:
+                raise ValueError(
+                    f"Table {table.name!r} cannot span hosts: with evict or min_count, they could keep different keys."
+                )
+    written = [table.name for table in tables if _writes(table) != _last_alike.get(_token(table), _untouched(table))]
+    if not any(group._idle().allgather_number(Collective.exchange, tag, len(written))):
+        return
+    suspects = set().union(*group._gather_values(None, written))
+    with group._checking():
+        own = {table.name: _digest(table) for table in tables if table.name in suspects and group._local_rank == 0}
+    digests = group._gather_values(None, own)
+    for rank, theirs in enumerate(digests):
+        for name, digest in theirs.items():
+            if digest != digests[0][name]:
+                raise ValueError(
+                    f"The replicas of table {name!r} differ between the hosts of ranks 0 and {rank}. "
+                    "Make the same calls of put, remove and load on every host."
+                )
+
+
+def remember(tables: list["Table"]) -> None:
+    """Note that the replicas agree now."""
+    _last_alike.update({_token(table): _writes(table) for table in tables})
+
+
+def _token(table: "Table") -> str:
+    return table._store.segment.token
+
+
+def _writes(table: "Table") -> tuple[int, ...]:
+    return table.version, len(table), table._store.counters()["updates"]
+
+
+def _untouched(table: "Table") -> tuple[int, ...]:
+    return 0, table.config.rows or 0, 0
+
+
+def _digest(table: "Table") -> list[int]:
+    keys, step = table.keys(), max(_DIGEST_FLOATS // table.config.dim, 1)
+    digest = xxhash.xxh3_64()
+    for start in range(0, len(keys), step):
+        some = keys[start : start + step]
+        digest.update(some.data)
+        for array in (table.lookup(some), *table.slots(some).values()):
+            digest.update(array.data)
+    return [table.version, digest.intdigest()]
