@@ -1,6 +1,6 @@
 """Embedding tables in shared memory, and what is built on them."""
 
-from ringtable.tables import initializers, optim
+from ringtable.tables import downpour, initializers, optim
 from ringtable.tables.checkpoints import load, save
 from ringtable.tables.config import TableConfig
 from ringtable.tables.features import EmbeddingCollection, FeatureConfig, Ragged, Sparse
@@ -17,6 +17,7 @@ __all__ = [
     "Sparse",
     "Table",
     "TableConfig",
+    "downpour",
     "hash_keys",
     "initializers",
     "load",

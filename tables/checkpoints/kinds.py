@@ -17,6 +17,8 @@ from ringtable.tables import table as embedding
 from ringtable.tables.checkpoints.manifest import Entry
 from ringtable.tables.checkpoints.rows import RowFormat
 from ringtable.tables.config import ROW_DTYPES, TableConfig
+from ringtable.tables.downpour.settings import DenseSettings, SparseSettings, TableSettings
+from ringtable.tables.downpour.table import DownpourTable
 from ringtable.tables.settings import Settings
 from ringtable.tables.store import RowStore
 
@@ -87,7 +89,29 @@ class _Embedding(Kind):
         return super().same({**plain, "device": "cpu"}, dataclasses.replace(config, device="cpu"))
 
 
-_KINDS: list[Kind] = [_Embedding()]
+class _Downpour(Kind):
+    def __init__(self, name: str, settings: type[TableSettings]) -> None:
+        self.name, self._settings = name, settings
+
+    def owns(self, table: object) -> bool:
+        return isinstance(table, DownpourTable) and isinstance(table.config, self._settings)
+
+    def config(self, plain: Plain) -> TableSettings:
+        return self._settings._from_dict(plain)
+
+    def formats(self, plain: Plain) -> list[RowFormat]:
+        config = self.config(plain)
+        return [RowFormat(*config._row_types(), config._shape().rows)]
+
+    def attach(self, name: str, job: str) -> Any:
+        return DownpourTable._attach(job, name)
+
+    def make(self, entry: Entry, job: str, device: str | None, fill: Fill) -> Any:
+        return DownpourTable._open(job, entry.name, entry.config, fill)
+
+
+DOWNPOUR_DENSE = _Downpour("downpour-dense", DenseSettings)
+_KINDS: list[Kind] = [_Embedding(), _Downpour("downpour-sparse", SparseSettings), DOWNPOUR_DENSE]
 
 
 def named(name: str) -> Kind:

@@ -1,0 +1,111 @@
+"""The dense table: all the other parameters of a model, as one vector."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ringtable import _native
+from ringtable.collectives.group import Group
+from ringtable.tables.downpour.inputs import Reader, require_names
+from ringtable.tables.downpour.settings import DenseSettings, is_dense
+from ringtable.tables.downpour.table import DownpourTable, Push
+from ringtable.tables.store import RowStore
+
+_ONLY_ROW = np.zeros(1, np.uint64)
+
+
+class Vector:
+    """Lays named arrays end to end, in the order of their names."""
+
+    def __init__(self, config: DenseSettings, reader: Reader) -> None:
+        self.size = config._size
+        self._shapes, self._reader = config.shapes, reader
+        self._bounds = list(itertools.pairwise(itertools.accumulate(map(math.prod, config.shapes.values()), initial=0)))
+
+    def split(self, vector: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
+        places = zip(self._shapes.items(), self._bounds, strict=True)
+        return {name: vector[start:end].reshape(shape) for (name, shape), (start, end) in places}
+
+    def join(self, arrays: Mapping[str, Any], noun: str) -> NDArray[np.float32]:
+        table, names = self._reader.table, list(self._shapes)
+        for name in require_names(arrays, f"the {noun}s"):
+            if name not in self._shapes and is_dense(name):
+                raise ValueError(f"Table {table!r} has no parameter {name!r}, only {names}.")
+        vector = np.empty(self.size, np.float32)
+        for name, target in self.split(vector).items():
+            what = f"the {noun} of {name!r}"
+            if name not in arrays:
+                raise ValueError(f"Table {table!r}: {what} is missing. Pass one for each of {names}.")
+            target[...] = self._reader.floats(what, arrays[name], target.shape)
+            self._reader.require_finite(what, target)
+        return vector
+
+
+class DenseTable(DownpourTable, settings=DenseSettings):
+    """Named parameters, stepped by Downpour's Adam or by plain SGD. Get one from `Server`.
+
+    Any process or thread may call it at any time, and no push is lost. A push is applied and seen whole or not at all,
+    even if its process dies. Everywhere, names that contain "embedding" are ignored.
+    """
+
+    config: DenseSettings
+
+    def __init__(self, store: RowStore) -> None:
+        super().__init__(store)
+        config = self.config
+        assert config.learning_rate is not None
+        rule = _native.DenseRule(
+            adam=config.rule == "adam",
+            learning_rate=config.learning_rate,
+            ada_decay_rate=config.ada_decay_rate,
+            ada_epsilon=config.ada_epsilon,
+            mom_decay_rate=config.mom_decay_rate,
+        )
+        self._native = _native.DenseTable(store.native, rule)
+        self._vector = Vector(config, self._reader)
+        self._round = (
+            f"push to dense table {self.table_id}, settings {xxhash.xxh3_64_hexdigest(ascii(config).encode())}"
+        )
+
+    def pull(self) -> dict[str, NDArray[np.float32]]:
+        """Return a copy of the parameters, by name."""
+        vector = np.empty(self._vector.size, np.float32)
+        self._native.pull(_ONLY_ROW, vector)
+        return self._vector.split(vector)
+
+    def put(self, params: Mapping[str, Any]) -> None:
+        """Overwrite all the parameters, and keep the optimizer's state."""
+        self._native.put(self._vector.join(params, "value"))
+
+    def push(self, grads: Mapping[str, Any], *, group: Group | None = None) -> None:
+        """Take one step, with a gradient for each parameter.
+
+        With `group`, all ranks call this, and the table steps once with their mean. It does not change until all have
+        entered, and none returns until it has.
+        """
+        if group is None:
+            _native.downpour_push([self._prepare(grads)]).run()
+            return
+        with group._checking():
+            if group._job.name != self.job:
+                raise ValueError(
+                    f"Table {self.name!r} belongs to job {self.job!r}, and the group to {group._job.name!r}. "
+                    "Make the server in the group's job."
+                )
+            push = self._prepare(grads)
+        # Ranks that each made a server of their own have a copy each, and every copy steps.
+        copies = group._gather_values(self._round, self._store.segment.token)
+        group.allreduce(push[2], op="mean")
+        with group._checking():
+            if copies.index(self._store.segment.token) == group.rank:
+                self._reader.require_finite("the mean of the gradients", push[2])
+                _native.downpour_push([push]).run()
+        group._agree(self._round)
+
+    def _prepare(self, grads: Mapping[str, Any]) -> Push:
+        return self._native, _ONLY_ROW, self._vector.join(grads, "gradient")

@@ -1,0 +1,124 @@
+"""A sparse table's four kinds of save, and its load, in the files of `rt.save`."""
+
+import copy
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringtable.shm.errors import CheckpointError
+from ringtable.tables.checkpoints import folders, kinds, loading, reading, saving
+from ringtable.tables.checkpoints.manifest import Entry
+from ringtable.tables.checkpoints.sharing import OtherTable
+from ringtable.tables.downpour.settings import SparseSettings
+from ringtable.tables.downpour.sparse import SparseTable
+from ringtable.tables.downpour.table import id_in
+from ringtable.tables.store import Chunk, paused
+
+_MODES = ("checkpoint", "delta", "base", "checkpoint_and_age")
+
+
+def save(table: SparseTable, directory: folders.PathLike, mode: str, keep: int | None) -> NDArray[np.uint64]:
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {_MODES}, not {mode!r}.")
+    for_serving = mode in ("delta", "base")
+    written = [np.empty(0, np.uint64)]
+
+    def chunks() -> Iterator[Chunk]:
+        for chunk in table._store.export(chunk_bytes=saving.PART_BYTES):
+            chosen = _worth_serving(table, chunk, mode == "delta") if for_serving else chunk
+            assert chosen.keys is not None
+            written.append(chosen.keys.copy())
+            yield chosen
+
+    with saving.Draft(directory, delta=mode == "delta", keep=keep) as draft:
+        named = _as_named_in(directory, table, mode == "delta")
+        # The pause lasts until the save is on the disk: only then may rows forget their changes, and none may have new.
+        with paused([table._store]):
+            draft.add(named, chunks())
+            draft.commit()
+            keys = np.concatenate(written)
+            if for_serving:
+                table._native.restart_deltas(keys)
+            elif mode == "checkpoint_and_age":
+                table._native.age()
+    keys.sort()
+    return keys
+
+
+def _worth_serving(table: SparseTable, chunk: Chunk, delta: bool) -> Chunk:
+    config, rows = table.config, table._fields(chunk)
+    # All in float32, as in a push, for scores often lie right on a threshold.
+    score = (rows["show"] - rows["click"]) * config.nonclk_coeff + rows["click"] * config.click_coeff
+    narrow = score < config.embedx_threshold
+    for field in ("x", "x_g2sum", "has_x"):
+        rows[field][narrow] = 0
+    chosen = (
+        (score >= config.base_threshold)
+        & (rows["delta_score"] >= (config.delta_threshold if delta else 0))
+        & (rows["unseen_days"] <= config.delta_keep_days)
+    )
+    assert chunk.keys is not None
+    return Chunk(chunk.keys[chosen], chunk.weights[chosen], chunk.slots[chosen])
+
+
+def _as_named_in(directory: folders.PathLike, table: SparseTable, delta: bool) -> SparseTable:
+    """The table under the name that it has in the directory, where an earlier run's server may have saved it."""
+    if not folders.numbered(folders.as_path(directory)):
+        return table
+    try:
+        with reading.opened(directory) as checkpoint:
+            entries = list(checkpoint.tables.values())
+    except CheckpointError as error:
+        if delta:
+            raise CheckpointError(f"A delta needs a sound save to go on top of. Save a base first. {error}") from None
+        return table
+    if len(entries) != 1 or not _is_sparse(entries[0]) or id_in(entries[0].name) != table.table_id:
+        raise OtherTable(
+            f"{directory} holds {[entry.name for entry in entries]}, which a save of sparse table {table.table_id} "
+            "alone would supersede. Give it a directory of its own."
+        )
+    if not delta:
+        return table
+    if not kinds.matches(entries[0], table):
+        raise OtherTable(
+            f"The last save in {directory} has {SparseSettings._from_dict(entries[0].config)}, and the table has "
+            f"{table.config}. Save a base before a delta with other settings."
+        )
+    named = copy.copy(table)
+    named.name = entries[0].name
+    return named
+
+
+def load(table: SparseTable, directory: folders.PathLike) -> None:
+    with loading.verified(directory) as checkpoint:
+        entry = _entry_for(table, checkpoint)
+        pieces = checkpoint.sets(entry.name)[0]
+        with paused([table._store]):
+            for piece in pieces:
+                if piece.removes:  # only in deltas of rt.save
+                    table._store.remove(piece.tensors(checkpoint.buffers)["keys"], paused=True)
+                else:
+                    table._store.restore(piece.chunk(checkpoint.buffers), paused=True)
+
+
+def _entry_for(table: SparseTable, checkpoint: reading.Checkpoint) -> Entry:
+    """The sparse table of the same name, or else of the same id, or else the only one."""
+    sparse = list(filter(_is_sparse, checkpoint.tables.values()))
+    same_id = [entry for entry in sparse if id_in(entry.name) == table.table_id]
+    entries = [entry for entry in same_id if entry.name == table.name] or same_id or sparse
+    if len(entries) != 1:
+        raise OtherTable(
+            f"{checkpoint.folder} holds {list(checkpoint.tables)}, and not one sparse table for {table.name!r}. "
+            "Use rt.load, or a table of the same name."
+        )
+    if (saved := entries[0].config["embedx_dim"]) != table.config.embedx_dim:
+        raise OtherTable(
+            f"The rows in {checkpoint.folder} have embedx_dim={saved}, but table {table.name!r} has "
+            f"{table.config.embedx_dim}. Load them into a table of that width."
+        )
+    return entries[0]
+
+
+def _is_sparse(entry: Entry) -> bool:
+    return bool(entry.config["type"] == SparseSettings.__name__)

@@ -1,0 +1,85 @@
+"""What the sparse and the dense table share: a row store, named after a server and an id."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringtable import _native
+from ringtable.shm.job import JobLike
+from ringtable.tables.downpour.inputs import Reader
+from ringtable.tables.downpour.settings import TableSettings
+from ringtable.tables.store import RowStore
+
+KIND = "downpour"
+
+# A table, and the keys and records to apply to it. Both arrays are contiguous, and have been checked.
+Push = tuple[_native.DownpourTable, NDArray[np.uint64], NDArray[np.float32]]
+
+
+def table_name(server: str, table_id: int) -> str:
+    return f"{server}/{table_id}"
+
+
+def id_in(name: str) -> int:
+    return int(name.rpartition("/")[2])
+
+
+class DownpourTable:
+    """A table of a `Server`. It pickles as a handle. `config` has its settings as attributes."""
+
+    _by_type: ClassVar[dict[str, type["DownpourTable"]]] = {}
+
+    def __init_subclass__(cls, settings: type[TableSettings] | None = None) -> None:
+        if settings:
+            cls._by_type[settings.__name__] = cls
+
+    def __init__(self, store: RowStore) -> None:
+        self._store = store
+        self.name = store.segment.name
+        self.job = store.segment.job
+        self.table_id = id_in(self.name)
+        self.config = TableSettings._from_dict(store.metadata["config"])
+        self._reader = Reader(self.name)
+
+    @classmethod
+    def _open(
+        cls, job: JobLike, name: str, config: Mapping[str, Any], fill: Callable[[RowStore], object] | None = None
+    ) -> "DownpourTable":
+        """Attach the table, or make it and let `fill` write it before anyone else can see it."""
+        wanted = TableSettings._from_dict(config)
+        table = cls._over(RowStore.open(job, KIND, name, wanted._shape(), {"config": wanted._to_dict()}, fill))
+        if table.config != wanted:
+            raise ValueError(
+                f"Table {name!r} exists in job {table.job!r} with {table.config}, not {wanted}. "
+                "Pass the same settings, or use another id or another server."
+            )
+        return table
+
+    @classmethod
+    def _attach(cls, job: JobLike, name: str) -> "DownpourTable":
+        return cls._over(RowStore.attach(job, KIND, name))
+
+    @classmethod
+    def _over(cls, store: RowStore) -> "DownpourTable":
+        return cls._by_type[store.metadata["config"]["type"]](store)
+
+    @staticmethod
+    def _summary(store: RowStore) -> str:
+        return TableSettings._from_dict(store.metadata["config"])._summary()
+
+    @property
+    def version(self) -> int:
+        """How many pushes have been applied. A group's round counts once."""
+        return self._store.version
+
+    def drop(self) -> None:
+        """Remove the table from its job. Its memory is freed when the last handle goes."""
+        self._store.unlink()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._store,)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} in job {self.job!r}>"
