@@ -1,0 +1,178 @@
+"""The executors' processes, and the controller's calls into them.
+
+A call is a letter in each executor's mailbox and a word on its queue; the answer comes back through the same mailbox.
+An error that a call raises leaves the crew working. A death, a timeout or Ctrl-C ends all of its processes.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import secrets
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from multiprocessing import util
+from typing import Any
+
+from ringtable.collectives import init
+from ringtable.collectives.joining import remove_groups_of_launch
+from ringtable.executor.mailbox import Letter, Mailbox
+from ringtable.executor.replica import Executor
+from ringtable.launcher.cores import divide_cores, thread_limits
+from ringtable.launcher.report import Failure
+from ringtable.launcher.worker import Worker
+from ringtable.shm.errors import Error, Timeout, WorkerFailed
+from ringtable.shm.job import Job, JobLike
+from ringtable.shm.queues import Queue
+from ringtable.shm.waiting import poll, seconds
+
+_NOTICE = struct.Struct("qq")  # a rank, and the length of the letter in its mailbox; 0 asks the executor to leave
+_LOOK_AROUND_SECONDS = 0.02  # a death puts nothing on a queue
+_LEAVING_SECONDS = 2.0
+START_UP_SECONDS = 60.0  # a short timeout is meant for calls, not for the imports of a new process
+
+
+class Crew:
+    """The controller's side. The processes end with `close`, with this object, or with the controller."""
+
+    def __init__(self, size: int, job: JobLike, timeout: float | None) -> None:
+        self.size, self.timeout = size, seconds(timeout)
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()  # the open groups that share it
+        self._controller = os.getpid()
+        self._lock = threading.Lock()
+        self._fate = "it was closed"
+        job, token = Job(job).name, secrets.token_hex(8)
+        with contextlib.ExitStack() as running, contextlib.ExitStack() as names:
+
+            def make_queue(name: object) -> Queue:
+                made = Queue(f"executor-{token}-{name}", capacity=size + 1, item_size=_NOTICE.size, job=job)
+                names.callback(made._segment.unlink)
+                return made
+
+            self._answered, self._asked = make_queue("answers"), [make_queue(rank) for rank in range(size)]
+            self._mailboxes: list[Mailbox] = []
+            for rank in range(size):
+                self._mailboxes.append(Mailbox(job, f"executor-{token}-{rank}"))
+                names.callback(self._mailboxes[-1].segment.unlink)
+            # Pickled twice, so that each executor maps only its own.
+            posts = [pickle.dumps(post) for post in zip(self._asked, self._mailboxes, strict=True)]
+            call = _serve, (posts, self._answered)
+            running.callback(remove_groups_of_launch, job, token)
+            self._workers: list[Worker] = []
+            for rank, cpus in enumerate(divide_cores(size)):
+                self._workers.append(Worker(rank, call, _variables(job, token, rank, size), cpus))
+                running.callback(self._workers[-1].close)
+            self._await_answers("start", max(self.timeout, START_UP_SECONDS))
+            # With a priority, it runs at exit before multiprocessing waits for its children.
+            self._kill = util.Finalize(self, running.pop_all().close, exitpriority=10)
+
+    def call(self, name: str, model: int, arguments: Sequence[tuple[Any, ...]], timeout: float = 0) -> list[Any]:
+        """Run a method of `Executor` or of one of its replicas everywhere, each with its own arguments."""
+        if os.getpid() != self._controller:
+            raise RuntimeError("This executor group belongs to the parent of this forked process. Call it there.")
+        letters = [Letter((name, model, own)) for own in arguments]
+        with self._lock:
+            if not self.working:
+                raise RuntimeError(f"This executor group has ended, because {self._fate}. Make a new one.")
+            lengths = [mailbox.write(letter) for mailbox, letter in zip(self._mailboxes, letters, strict=True)]
+            try:
+                for rank, length in enumerate(lengths):
+                    self._asked[rank].put(_NOTICE.pack(rank, length))
+                lengths = self._await_answers(name, max(self.timeout, timeout))
+            except BaseException as error:
+                self._fate = f"a call ended with {type(error).__name__}"
+                self._end()
+                raise
+            answers = [mailbox.read(length) for mailbox, length in zip(self._mailboxes, lengths, strict=True)]
+        if failures := [(*failure, rank) for rank, (failure, _) in enumerate(answers) if failure]:
+            _, _, description, rank = min(failures)
+            raise WorkerFailed(f"{name}: executor {rank} {description}", rank)
+        return [result for _, result in answers]
+
+    @property
+    def working(self) -> bool:
+        return os.getpid() == self._controller and self._kill.still_active()
+
+    def _await_answers(self, name: str, timeout: float) -> list[int]:
+        lengths: dict[int, int] = {}
+        deadline = time.monotonic() + timeout
+        while len(lengths) < self.size:
+            try:
+                rank, length = _NOTICE.unpack(self._answered.get(timeout=_LOOK_AROUND_SECONDS))
+                lengths[rank] = length
+            except queue.Empty:
+                self._raise_if_one_ended(name)
+                if time.monotonic() > deadline:
+                    late = sorted(set(range(self.size)) - set(lengths))
+                    raise Timeout(
+                        f"{name}: executors {late} did not answer within {timeout:g} s, and the group has ended. "
+                        "Look for what holds the model up, or raise `timeout`.",
+                        late,
+                    ) from None
+        return [lengths[rank] for rank in range(self.size)]
+
+    def _refreshed(self) -> list[Worker]:
+        for worker in self._workers:
+            worker.refresh()
+        return self._workers
+
+    def _raise_if_one_ended(self, name: str) -> None:
+        ended = [
+            (worker.report if isinstance(worker.report, Failure) else Failure.ended(0), worker.rank)
+            for worker in self._refreshed()
+            if worker.report is not None
+        ]
+        if ended:
+            first, rank = min(ended, key=lambda entry: (entry[0].secondary, entry[0].time))
+            raise WorkerFailed(f"{name}: executor {rank} {first.description}", rank) from None
+
+    def close(self) -> None:
+        """Let the executors leave in their own way, and end those that do not."""
+        if not self.working:
+            return
+        with self._lock:
+            try:
+                if self.working:
+                    for rank, asked in enumerate(self._asked):
+                        asked.put(_NOTICE.pack(rank, 0))
+                    for _ in poll(_LEAVING_SECONDS):
+                        if all(worker.exited for worker in self._refreshed()):
+                            break
+            finally:
+                self._end()
+
+    def _end(self) -> None:
+        self._kill()
+        self._mailboxes, self._asked = [], []
+
+
+def _variables(job: str, launch: str, rank: int, size: int) -> dict[str, str]:
+    """What `init` reads in an executor. Its collectives need no limit, since the controller bounds each call."""
+    place = {"JOB": job, "LAUNCH": launch, "RANK": rank, "SIZE": size, "ATTEMPT": 0, "TIMEOUT": "inf"}
+    return {**thread_limits(size), **{f"RINGTABLE_{name}": str(value) for name, value in place.items()}}
+
+
+def _serve(posts: list[bytes], answered: Queue) -> None:
+    group = init()
+    asked, mailbox = pickle.loads(posts[group.rank])
+    executor = Executor(group)
+
+    def answer(failure: object, result: object) -> None:
+        answered.put(_NOTICE.pack(group.rank, mailbox.write(Letter((failure, result)))))
+
+    answer(None, None)
+    while length := _NOTICE.unpack(asked.get())[1]:
+        # Every call ends in a collective, so that a failure here releases the executors that wait for us in one.
+        try:
+            answer(None, executor.run(*mailbox.read(length)))
+        except Exception as error:
+            failure = Failure.raised(error)
+            answer((failure.secondary, failure.time, failure.description), None)
+            with contextlib.suppress(Exception):
+                group._reject(error)
+        else:
+            with contextlib.suppress(Error):
+                group._agree("the end of an executor's call")

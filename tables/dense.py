@@ -1,0 +1,44 @@
+"""The optimizers of `rt.optim`, applied to a whole private array in place of a table's rows."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringtable import _native
+from ringtable.tables.optim import Optimizer
+
+
+class DenseState:
+    """The slots and the step count of one array. Both start afresh when the class of the optimizer changes."""
+
+    def __init__(self) -> None:
+        self._rule: str | None = None
+
+    def step(self, optimizer: Optimizer, weights: NDArray[Any], grads: NDArray[np.float32]) -> None:
+        """Step in float32. A row-wise rule takes axis 0 as the rows."""
+        if weights.size == 0:
+            return
+        rows = len(weights) if weights.ndim else 1
+        if optimizer._rule != self._rule:
+            first = np.array(list(optimizer._slots().values()), np.float32)
+            self._slots = np.repeat(first, rows if optimizer._rowwise else weights.size)
+            self._rule, self._steps = optimizer._rule, 0
+        self._steps += 1
+        decay = optimizer.weight_decay_factor or 0
+        decay *= optimizer.lr if optimizer.multiply_weight_decay_factor_by_learning_rate else 1
+        stepped = np.require(weights, np.float32, ["C", "A"])
+        _native.step_dense(
+            optimizer._rule,
+            optimizer._constants(),
+            (*optimizer._limits(), decay),
+            optimizer.lr,
+            self._steps,
+            stepped.reshape(rows, -1),
+            np.ascontiguousarray(grads).reshape(rows, -1),
+            self._slots,
+        )
+        if weights.dtype == np.float64:
+            weights += stepped - weights.astype(np.float32)  # keeps the digits that float32 lacks
+        elif stepped is not weights:
+            weights[...] = stepped
