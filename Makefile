@@ -66,6 +66,10 @@ install-check: .venv/.dev
 bench: dev .venv/.bench
 	$(BIN)/python -m perf $(ONLY)
 
+# Uses no network: PYTHON must already have the dependencies, CuPy and a torch built for CUDA.
+gpu-check:
+	$(PYTHON) -m perf.gpu_check
+
 .venv/.bench: .venv/.dev
 	$(BIN)/python -m pip install -q --group bench
 	touch $@

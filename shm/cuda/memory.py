@@ -106,7 +106,7 @@ def home_of(segment: Segment) -> int:
     gpu.checked_device(0)
     if bus_id not in gpu.bus_ids():
         raise ValueError(
-            f"The {segment.kind} {segment.name!r} is on the GPU at {bus_id}, which this process cannot see. "
+            f"The {_what(segment)} is on the GPU at {bus_id}, which this process cannot see. "
             "Add it to CUDA_VISIBLE_DEVICES."
         )
     return gpu.bus_ids().index(bus_id)
@@ -126,7 +126,7 @@ def attach(segment: Segment, device: int | None = None) -> DeviceMemory:
             locked = locks.try_lock(_lock_byte(segment), shared=True)
             handle, _, _, owner, freed = _RECORD.unpack_from(segment.bytes().data)
             if freed or not locked:
-                raise NotFound(f"The {segment.kind} {segment.name!r} of job {segment.job!r} has been removed.")
+                raise NotFound(f"The {_what(segment)} of job {segment.job!r} has been removed.")
             _check_owner(segment, owner)
             with cupy.cuda.Device(device):
                 try:
@@ -186,9 +186,13 @@ def _has_name(segment: Segment) -> bool:
 def _check_owner(segment: Segment, owner: int) -> None:
     if not segment.roster.alive(owner):
         raise PeerDied(
-            f"The {segment.kind} {segment.name!r} is lost: the process that made its GPU memory has ended. "
+            f"The {_what(segment)} is lost: the process that made its GPU memory has ended. "
             "Make it in the process that lives longest, such as the one that calls rt.launch."
         )
+
+
+def _what(segment: Segment) -> str:
+    return str(segment.metadata.get("what", f"{segment.kind} {segment.name!r}"))
 
 
 def _lock_file(segment: Segment) -> LockFile:
@@ -196,7 +200,7 @@ def _lock_file(segment: Segment) -> LockFile:
         with files.opened(names.anchor_file(names.job_prefix(segment.job)), writable=False) as fd:
             return LockFile(fd)
     except FileNotFoundError:
-        raise NotFound(f"Job {segment.job!r} has ended, and its {segment.kind} {segment.name!r} with it.") from None
+        raise NotFound(f"Job {segment.job!r} has ended, and its {_what(segment)} with it.") from None
 
 
 def _lock_byte(segment: Segment) -> int:

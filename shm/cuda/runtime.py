@@ -1,6 +1,7 @@
 """Choosing a GPU, and moving arrays on it. All work goes on CuPy's current stream."""
 
 import functools
+import math
 from typing import Any, TypeAlias
 
 import cupy
@@ -9,6 +10,7 @@ from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 DeviceArray: TypeAlias = Any  # cupy.ndarray, which has no annotations
+_MOST_PINNED = 256 << 20  # the pool keeps what it has given out
 
 
 @functools.cache
@@ -34,11 +36,26 @@ def as_cupy(array: Any) -> DeviceArray:
     return cupy.from_dlpack(array.detach() if hasattr(array, "detach") else array)
 
 
+def pinned_like(array: DeviceArray) -> NDArray[Any]:
+    """A host array from CuPy's pool of pinned memory, which crosses the bus at its full speed."""
+    with array.device:
+        memory = cupy.cuda.alloc_pinned_memory(max(array.nbytes, 1))
+    return np.frombuffer(memory, np.uint8, array.nbytes).view(array.dtype).reshape(array.shape)
+
+
 def to_host(array: Any) -> NDArray[Any]:
     array = as_cupy(array)
+    host = pinned_like(array) if array.nbytes <= _MOST_PINNED else np.empty(array.shape, array.dtype)
     with array.device:
-        host: NDArray[Any] = array.get()
+        array = packed(array)
+        download(host, array.data.ptr)
     return host
+
+
+def download(array: NDArray[Any], address: int) -> None:
+    """Fill a contiguous host array."""
+    copy(array.ctypes.data, address, array.nbytes)
+    synchronize()
 
 
 def to_device(array: NDArray[Any]) -> DeviceArray:
@@ -58,11 +75,37 @@ def packed(array: DeviceArray) -> DeviceArray:
     return array if array.flags.c_contiguous else cupy.ascontiguousarray(array)
 
 
+def brought_here(array: DeviceArray) -> DeviceArray:
+    """The array if it is contiguous and on the current GPU, or else a copy that is."""
+    if array.device.id == runtime.getDevice():
+        return packed(array)
+    with array.device:
+        array = packed(array)
+        synchronize()
+    result = cupy.empty(array.shape, array.dtype)
+    copy(result.data.ptr, array.data.ptr, array.nbytes)
+    synchronize()
+    return result
+
+
+def assign(target: Any, source: Any) -> None:
+    """Copy between arrays of one shape and dtype, of which at least one is on a GPU, and wait until that is done."""
+    if isinstance(target, np.ndarray):
+        target[...] = to_host(source)
+        return
+    with target.device:
+        if isinstance(source, np.ndarray) and target.flags.c_contiguous:
+            upload(target.data.ptr, source)
+        else:
+            cupy.copyto(target, to_device(source) if isinstance(source, np.ndarray) else brought_here(source))
+            synchronize()
+
+
 def view(
     address: int, device: int, owner: object, shape: tuple[int, ...], dtype: np.dtype[Any], kind: Any = cupy.ndarray
 ) -> DeviceArray:
     """An array over memory that `owner` keeps valid."""
-    memory = cupy.cuda.UnownedMemory(address, int(np.prod(shape)) * dtype.itemsize, owner, device)
+    memory = cupy.cuda.UnownedMemory(address, math.prod(shape) * dtype.itemsize, owner, device)
     return kind(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 

@@ -8,7 +8,7 @@ from cupy import cuda
 from cupy._arrays import (
     asarray,
     ascontiguousarray,
-    concatenate,
+    argsort,
     copyto,
     empty,
     from_dlpack,
@@ -22,7 +22,7 @@ __all__ = [
     "RawModule",
     "asarray",
     "ascontiguousarray",
-    "concatenate",
+    "argsort",
     "copyto",
     "cuda",
     "empty",

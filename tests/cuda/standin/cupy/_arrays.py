@@ -137,16 +137,15 @@ def asarray(a):
     return result
 
 
+def argsort(a):
+    result = empty(a.shape, np.int64)
+    source, into = a._host, result._host
+    machine.current_queue().add(lambda: np.copyto(into, np.argsort(source, kind="stable")))
+    return result
+
+
 def ascontiguousarray(a):
     return a.astype(a.dtype, order="C", copy=False).reshape(a.shape or (1,))
-
-
-def concatenate(tup):
-    result, start = empty((sum(map(len, tup)), *tup[0].shape[1:]), np.result_type(*(each.dtype for each in tup))), 0
-    for each in tup:
-        result[start : start + len(each)] = each
-        start += len(each)
-    return result
 
 
 def from_dlpack(array):

@@ -4,7 +4,7 @@ from cupy import _machine as machine
 from cupy._machine import current
 from cupy.cuda import runtime
 
-__all__ = ["Device", "Event", "MemoryPointer", "Stream", "UnownedMemory", "get_current_stream", "runtime"]
+__all__ = ["Device", "Event", "MemoryPointer", "Stream", "UnownedMemory", "alloc_pinned_memory", "get_current_stream", "runtime"]
 
 _handles = itertools.count(16)
 
@@ -50,6 +50,10 @@ class Stream:
 
 def get_current_stream():
     return current.streams.get(current.device) or Stream(null=True)
+
+
+def alloc_pinned_memory(size):
+    return bytearray(b"\xf7") * size
 
 
 class Event:

@@ -1,0 +1,1 @@
+"""Tables in GPU memory, and calls on host tables with arrays on a GPU. Imported at the first such use."""
