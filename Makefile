@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(shell find shm collectives tables -name '*.[ch]pp')
+KERNELS := $(shell find shm collectives tables -name '*.cu' -o -name '*.cuh')
 NATIVE_TESTS := $(wildcard tests/native/*.[ch]pp)
 
 .PHONY: demo test build dev lint format sanitize cross install-check bench gpu-check clean
@@ -33,13 +34,13 @@ dev: build .venv/.dev
 lint: dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(NATIVE_TESTS)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(KERNELS) $(NATIVE_TESTS)
 	$(BIN)/python -m mypy
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only -q
 	$(BIN)/ruff format -q
-	$(BIN)/clang-format -i $(NATIVE) $(NATIVE_TESTS)
+	$(BIN)/clang-format -i $(NATIVE) $(KERNELS) $(NATIVE_TESTS)
 
 # $(call native-tests,FOLDER,COMPILER FLAGS,CMAKE OPTIONS) builds and runs tests/native, or the one that ONLY names.
 define native-tests

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ringtable import _native
 from ringtable.collectives.group import Group
+from ringtable.shm.interop import on_gpu
 from ringtable.tables import inputs, replicas
 
 if TYPE_CHECKING:
@@ -46,7 +47,11 @@ def update_many(parts: Sequence[Part], lr: float | None = None, group: Group | N
         replicas.refuse_update_alone(part[0] for part in parts)
     _check_op(op)
     lr = inputs.as_rate(lr)
-    if not _native.update_parts(parts, lr):
+    if _native.update_parts(parts, lr):
+        return
+    if _any_gpu_table(parts):
+        on_gpus().updates.update_many(parts, lr, None, op)
+    else:
         _native.update_parts([with_values(part, "grads") for part in parts], lr)
 
 
@@ -54,6 +59,21 @@ def finish_requests() -> None:
     """Wait for the asynchronous calls of all this process's handles."""
     for table in list(asynchronous.values()):
         table._drain()
+
+
+def answers_on_gpu(table: "Table", ids: Any, out: Any = None) -> bool:
+    return table._native is None or on_gpu(ids) or on_gpu(out)
+
+
+def on_gpus() -> Any:
+    """The package tables.cuda, which loads CuPy."""
+    from ringtable.tables import cuda
+
+    return cuda
+
+
+def _any_gpu_table(parts: Sequence[Part]) -> bool:
+    return any(part[0]._native is None for part in parts)
 
 
 def without_array(part: Part) -> tuple[Part, tuple[int, ...]]:
@@ -90,6 +110,8 @@ def with_target(part: Part) -> tuple[Part, NDArray[np.float32] | None]:
 
 
 def _convert_and_look_up(parts: Sequence[Part]) -> list[Any]:
+    if any(answers_on_gpu(part[0], part[1], part[5]) for part in parts):
+        return list(on_gpus().lookups.lookup_many(parts))
     converted = [with_target(part) for part in parts]
     _native.lookup_task([usual for usual, _ in converted]).run()
     for usual, target in converted:
@@ -124,10 +146,12 @@ def _update_together(parts: Sequence[Part], lr: float | None, group: Group, op: 
                     "Make the table after rt.init, or pass it the same job=."
                 )
         update = _native.TableUpdate.start(parts, lr)
-        if update is None:
+        if update is None and not _any_gpu_table(parts):
             parts = [with_values(part, "grads") for part in parts]
             update = _native.TableUpdate.start(parts, lr)
-        assert update is not None
+    if update is None:
+        on_gpus().updates.update_many(parts, lr, group, op)
+        return
     first = group._local_rank == 0
     tag = f"update with lr={lr}, op={op!r} of {', '.join(labels)}"
     try:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringtable.shm.interop import BFLOAT16, as_numpy
+from ringtable.shm.interop import BFLOAT16, as_numpy, off_gpu
 from ringtable.tables import messages
 from ringtable.tables.config import COMBINERS, TableConfig
 from ringtable.tables.settings import FLOAT32_MAX, real_number
@@ -83,7 +83,7 @@ def as_rate(lr: Any) -> float | None:
 
 def _array(config: TableConfig, what: str, values: Any) -> NDArray[Any]:
     try:
-        return np.asarray(as_numpy(values))
+        return np.asarray(as_numpy(off_gpu(values)))
     except ValueError as error:
         raise ValueError(f"Table {config.name!r}: {what} is not a rectangular array ({error})") from None
 

@@ -73,6 +73,13 @@ class Chunk(NamedTuple):
 class RowStore:
     """A handle of a store. Calls that take `paused=True` go ahead while `paused` holds other writers back."""
 
+    def __new__(cls, segment: Segment) -> "RowStore":
+        if "gpu_shape" not in segment.metadata:
+            return super().__new__(cls)
+        from ringtable.tables.cuda.store import DeviceStore
+
+        return super().__new__(DeviceStore)  # type: ignore[misc]
+
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self.metadata = segment.metadata

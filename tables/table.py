@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import xxhash
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ringtable import _native
 from ringtable.collectives.group import Group
 from ringtable.shm.errors import BadSegment
-from ringtable.shm.interop import as_numpy
+from ringtable.shm.interop import as_numpy, off_gpu
 from ringtable.shm.job import JobLike
 from ringtable.shm.lane import Lane
 from ringtable.shm.requests import Request
@@ -64,14 +64,15 @@ class Table:
             raise TypeError(f"Table takes a TableConfig, not {config!r}. To find a table by name, use Table.attach.")
         if config.name is None:
             raise ValueError("A table needs a name, by which other processes find it. Pass name= to TableConfig.")
-        if config.device != "cpu":
-            raise ValueError(f"Table {config.name!r}: device must be 'cpu', not {config.device!r}.")
 
         def first_values(store: RowStore) -> None:
             _native_table(config, store).fill_first_values()
 
         plain = config._to_dict()
-        store = RowStore.open(job, KIND, config.name, _shape(config), {"config": plain}, fill or first_values)
+        if config.device == "cpu":
+            store = RowStore.open(job, KIND, config.name, _shape(config), {"config": plain}, fill or first_values)
+        else:
+            store = batch.on_gpus().store.open_store(job, KIND, config, _shape(config), fill)
         existing = config if store.metadata.get("config") == plain else _config_of(store)
         if existing != config:
             field = next(field for field in plain if getattr(existing, field, None) != getattr(config, field, None))
@@ -87,7 +88,9 @@ class Table:
         segment = store.segment
         self.config, self.name, self.job, self.readonly = config, segment.name, segment.job, segment.readonly
         self._store = store
-        self._native = _native_table(config, store)
+        self._native = _native_table(config, store) if config.device == "cpu" else None
+        if self._native is None:
+            batch.on_gpus().lookups.store_of(self).hold_memory()
         self._lane = Lane()
         replicas.notice(self.job)
         # What the ranks of a group compare. It is the same for the replicas on other hosts.
@@ -155,11 +158,16 @@ class Table:
     def put(self, ids: Any, values: Any) -> None:
         """Overwrite rows and keep their optimizer state. Absent keys are added; of a repeated id, the last wins."""
         self._drain()
-        _native.put_parts([batch.with_values((self, ids, None, None, None, values), "values")])
+        if self._native is None:
+            batch.on_gpus().updates.put(self, ids, values)
+        else:
+            _native.put_parts([batch.with_values((self, ids, None, None, None, values), "values")])
 
     def slots(self, ids: Any) -> dict[str, Floats]:
         """Return the optimizer's state by slot name, in the shape of `lookup(ids)`; `ids.shape` for a row-wise slot."""
         self._drain()
+        if batch.answers_on_gpu(self, ids):
+            return dict(batch.on_gpus().lookups.slots(self, ids))
         part, shape = batch.without_array((self, ids, None, None, None, None))
         state: Floats = _native.slots_parts([part])[0]
         optimizer = self.config.optimizer
@@ -187,17 +195,23 @@ class Table:
         """
         self._drain()
         k = whole_number(f"Table {self.name!r}: k", k, 1, sys.maxsize)
-        batch_shape = np.shape(as_numpy(queries))[:-1]
+        batch_shape = np.shape(as_numpy(off_gpu(queries)))[:-1]
         array = inputs.as_floats(self.config, "queries", queries, (*batch_shape, self.config.dim))
         if not np.isfinite(array).all():
             position = tuple(map(int, np.argwhere(~np.isfinite(array))[0]))
             raise ValueError(f"Table {self.name!r}: queries has {array[position]} at position {position}.")
         ids, scores = search.top_k(self._store, self.config, array.reshape(-1, self.config.dim), k)
         shape = (*batch_shape, ids.shape[1] if array.size else min(k, len(self)))
-        return search.TopK(ids.reshape(shape), scores.reshape(shape))
+        found = ids.reshape(shape), scores.reshape(shape)
+        if batch.answers_on_gpu(self, queries):
+            return search.TopK(*(batch.on_gpus().lookups.deliver(array, self, queries) for array in found))
+        return search.TopK(*found)
 
     def lookup_async(self, ids: Any, *, out: Any = None) -> Request[Floats]:
         """Start a `lookup` on this handle's background thread. Leave the arrays alone until it is done."""
+        batch.asynchronous[id(self)] = self
+        if batch.answers_on_gpu(self, ids, out):
+            return cast("Request[Floats]", batch.on_gpus().requests.lookup_async(self, ids, out))
         part, target = batch.with_target((self, ids, None, None, None, out))
 
         def finish() -> Any:
@@ -205,15 +219,16 @@ class Table:
                 target[...] = part[5]
             return part[5] if out is None else out
 
-        batch.asynchronous[id(self)] = self
         return self._lane.submit(_native.lookup_task([part]), then=finish, borrowed=(self._native, part[1:]))
 
     def update_async(self, ids: Any, grads: Any, *, lr: float | None = None) -> Request[None]:
         """Start an `update` on this handle's background thread. Leave the arrays alone until it is done."""
         self._store.native.require_writable()
         replicas.refuse_update_alone([self])
-        part = batch.with_values((self, ids, None, None, None, grads), "grads")
         batch.asynchronous[id(self)] = self
+        if self._native is None:
+            return cast("Request[None]", batch.on_gpus().requests.update_async(self, ids, grads, inputs.as_rate(lr)))
+        part = batch.with_values((self, ids, None, None, None, grads), "grads")
         return self._lane.submit(_native.update_task([part], inputs.as_rate(lr)), borrowed=(self._native, part[1:]))
 
     def drop(self) -> None:

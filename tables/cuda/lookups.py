@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import cupy
 import numpy as np
 
+from ringtable import _native
 from ringtable.shm.cuda import kernels
 from ringtable.shm.cuda import runtime as gpu
 from ringtable.shm.cuda.runtime import DeviceArray
@@ -51,10 +52,13 @@ def _from_host(parts: Sequence[Part]) -> list[Any]:
                 target = cupy.empty(shape, np.float32)
         else:
             target = np.empty(shape, np.float32)
-        on_host.append((*usual[:5], gpu.pinned_like(target) if on_gpu(target) else target))
+        on_host.append((*usual[:5], gpu.pinned_like(target) if on_gpu(target) else np.empty(shape, np.float32)))
         targets.append(target)
-    for rows, target in zip(batch.lookup_many(on_host), targets, strict=True):
-        if rows is not target:
+    _native.lookup_task(on_host).run()
+    for (*_, rows), target in zip(on_host, targets, strict=True):
+        if isinstance(target, np.ndarray):
+            target[...] = rows
+        else:
             gpu.assign(target, rows)
     return targets
 
@@ -99,6 +103,8 @@ def _queue(store: DeviceStore, bags: Bags, verdict: Verdict) -> None:
 
 
 def slots(table: "Table", ids: Any) -> dict[str, DeviceArray]:
+    if table.config.device == "cpu":
+        return {name: deliver(state, table, ids) for name, state in table.slots(gpu.to_host(ids)).items()}
     store, config = store_of(table), table.config
     names = list(config.optimizer._slots()) if config.optimizer else []
     with store.device:
@@ -115,7 +121,12 @@ def slots(table: "Table", ids: Any) -> dict[str, DeviceArray]:
     return by_name
 
 
-def beside(array: Any, table: "Table", given: Any) -> DeviceArray:
-    """A copy of a host result on the table's GPU, or for a host table on that of the `given` input."""
-    with gpu.as_cupy(given).device if table.config.device == "cpu" else store_of(table).device:
-        return gpu.to_device(array)
+def home(table: "Table", given: Any) -> Any:
+    """The GPU of a result: the table's, or for a host table that of the `given` input."""
+    return gpu.as_cupy(given).device if table.config.device == "cpu" else store_of(table).device
+
+
+def deliver(result: Any, table: "Table", given: Any) -> DeviceArray:
+    """A copy of a host result on its `home`."""
+    with home(table, given):
+        return gpu.to_device(result)

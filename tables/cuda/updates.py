@@ -79,7 +79,9 @@ class _Change:
             kernels.launch(STEP, "check_sums", self.count * kernels.WARP, self._batch, verdict.words)
             if fault := verdict.fault():
                 key, column = divmod(fault[2], dim)
-                raise explain("sum_overflows", {"table": self.store.label, "id": key, "column": column, "value": math.inf})
+                raise explain(
+                    "sum_overflows", {"table": self.store.label, "id": key, "column": column, "value": math.inf}
+                )
 
     def step(self, lr: float | None, divisor: int) -> None:
         """Under the pause."""

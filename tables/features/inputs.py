@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringtable.shm.array import as_shape
-from ringtable.shm.interop import as_numpy
+from ringtable.shm.interop import as_numpy, off_gpu
 
 Positions = NDArray[np.int64]
 
@@ -64,7 +64,7 @@ def _arrow_values(values: Any) -> Any:
 
 
 def _integers(given: Any, what: str) -> NDArray[Any]:
-    array = as_numpy(given)
+    array = as_numpy(off_gpu(given))
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{what} must be integers, not {array.dtype}.")
     return array

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringtable.shm.interop import as_numpy
-from ringtable.tables.batch import Part
+from ringtable.shm.interop import as_numpy, off_gpu, on_gpu
+from ringtable.tables.batch import Part, on_gpus
 from ringtable.tables.features.config import FeatureConfig
 from ringtable.tables.features.inputs import Positions, Ragged, Sparse, checked_indices, checked_offsets, from_arrow
 from ringtable.tables.inputs import as_floats, as_ids
@@ -45,7 +45,7 @@ def _weight_values(feature: FeatureConfig, given: Any, weights: Any) -> Any:
         raise ValueError("with max_sequence_length the ids are not combined, so they take no weights.")
     for field in ("offsets",) if isinstance(given, Ragged) else ("indices", "shape"):
         ours, theirs = getattr(given, field), getattr(weights, field)
-        if ours is not theirs and not np.array_equal(as_numpy(ours), as_numpy(theirs)):
+        if ours is not theirs and not np.array_equal(as_numpy(off_gpu(ours)), as_numpy(off_gpu(theirs))):
             raise ValueError(f"weights must have the same {field} as their ids.")
     if len(weights.values) != len(given.values):
         raise ValueError(f"there are {len(given.values)} ids but {len(weights.values)} weights. Give one for each id.")
@@ -76,7 +76,7 @@ def _ragged(feature: FeatureConfig, table: Table, ragged: Ragged, weights: Any) 
     if batch and lengths.max() > length:
         ids = ids[np.arange(len(ids)) - np.repeat(offsets[:-1], lengths) < length]
     filled = np.arange(length) < lengths[:, None]
-    return (table, ids, _offsets_of(filled.ravel()), None, "sum", None), shape
+    return (table, _where_given(table, ids, ragged.values), _offsets_of(filled.ravel()), None, "sum", None), shape
 
 
 def _sparse(feature: FeatureConfig, table: Table, sparse: Sparse, weights: Any) -> Lookup:
@@ -105,7 +105,15 @@ def _sparse(feature: FeatureConfig, table: Table, sparse: Sparse, weights: Any) 
         order = np.argsort(bags, kind="stable")
         ids, weights = ids[order], None if weights is None else weights[order]
     offsets = _offsets_of(np.bincount(bags, minlength=math.prod(shape)))
-    return (table, ids, offsets, weights, combiner, None), (*shape, feature.table.dim)
+    return (table, _where_given(table, ids, sparse.values), offsets, weights, combiner, None), (
+        *shape,
+        feature.table.dim,
+    )
+
+
+def _where_given(table: Table, ids: NDArray[Any], given: Any) -> Any:
+    """Ids that came from a GPU go back there, so that the result does too."""
+    return on_gpus().lookups.deliver(ids, table, given) if on_gpu(given) else ids
 
 
 def _offsets_of(counts: NDArray[Any]) -> Positions:

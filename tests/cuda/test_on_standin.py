@@ -3,3 +3,6 @@
 from tests.gpu.test_arrays import *  # noqa: F403
 from tests.gpu.test_collectives import *  # noqa: F403
 from tests.gpu.test_group_faults import *  # noqa: F403
+from tests.gpu.test_shared_tables import *  # noqa: F403
+from tests.gpu.test_tables import *  # noqa: F403
+from tests.gpu.test_checkpoints import *  # noqa: F403

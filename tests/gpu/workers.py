@@ -140,14 +140,15 @@ def device():
 
 def _forget(job):
     kept.clear()
-    rt.Job(job).close()
+    for name in (job, f"{job}-host"):
+        rt.Job(name).close()
 
 
 _groups = {}
 
 
 def _in_group(rank, size, layout, job, function, args):
-    """The layouts: all on one GPU with small stages or `full` ones; `pinned` stages; two `peers`; three GPUs `apart`."""
+    """Layouts: `one` GPU with small stages, or `full` ones; `pinned` stages; two `peers`; three GPUs `apart`."""
     from ringtable.collectives.cuda import link
 
     with cupy.cuda.Device({"peers": rank % 2, "apart": rank}.get(layout, 0)):

@@ -6,9 +6,9 @@ at a guard page, the host cannot read an array, and what CUDA leaves undefined e
 
 from cupy import cuda
 from cupy._arrays import (
+    argsort,
     asarray,
     ascontiguousarray,
-    argsort,
     copyto,
     empty,
     from_dlpack,
@@ -20,9 +20,9 @@ from cupy._kernels import RawModule
 
 __all__ = [
     "RawModule",
+    "argsort",
     "asarray",
     "ascontiguousarray",
-    "argsort",
     "copyto",
     "cuda",
     "empty",

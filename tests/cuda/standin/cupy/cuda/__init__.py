@@ -4,7 +4,16 @@ from cupy import _machine as machine
 from cupy._machine import current
 from cupy.cuda import runtime
 
-__all__ = ["Device", "Event", "MemoryPointer", "Stream", "UnownedMemory", "alloc_pinned_memory", "get_current_stream", "runtime"]
+__all__ = [
+    "Device",
+    "Event",
+    "MemoryPointer",
+    "Stream",
+    "UnownedMemory",
+    "alloc_pinned_memory",
+    "get_current_stream",
+    "runtime",
+]
 
 _handles = itertools.count(16)
 
@@ -57,8 +66,12 @@ def alloc_pinned_memory(size):
 
 
 class Event:
-    def __init__(self, disable_timing=False):
+    def __init__(self, block=False, disable_timing=False):
         self._recorded = None
+
+    def synchronize(self):
+        queue, place = self._recorded
+        queue.run(place)
 
     def record(self):
         queue = machine.current_queue()

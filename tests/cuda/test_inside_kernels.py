@@ -1,0 +1,47 @@
+"""What only the stand-in can do: stop a process at a chosen point inside a kernel."""
+
+import pickle
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ringtable as rt
+from tests.gpu.test_shared_tables import counting_table, whole_rows
+from tests.support import eventually
+
+# Each of 32 lanes passes three fences for a row, the last lane first. Lanes 0 to 9 have columns to write.
+BEFORE_WRITING, HALF_WRITTEN = 32 + 8, 3 * 32 - 5
+
+
+def _write_until(handle, fence, number):
+    from cupy import _kernels
+
+    table = pickle.loads(handle)
+    table.update([1], -np.ones((1, 40)))
+    for library in _kernels.libraries:
+        library.signal_at_fence(fence, int(number))
+    table.update([0], -np.ones((1, 40)))
+
+
+def _stopped(process):
+    return Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+
+def _stored_row():
+    """Row 0 as it lies in memory, while its writer lives."""
+    return rt.Table.attach("t").lookup([0]).get()[0]
+
+
+@pytest.mark.parametrize("fence", [BEFORE_WRITING, HALF_WRITTEN])
+def test_a_row_that_a_writer_has_open_reads_as_old_and_is_put_back_after_its_death(gpu, fence):
+    handle, writer = gpu.call(counting_table), gpu.start()
+    writer.begin(_write_until, handle, fence, signal.SIGSTOP)
+    eventually(lambda: _stopped(writer.process))
+    assert len(np.unique(gpu.call(_stored_row))) == (2 if fence == HALF_WRITTEN else 1)
+    old = [[0, 1, 0, 0], [0, -1, 0, 0]]
+    np.testing.assert_array_equal(gpu.call(whole_rows, True), old)
+    writer.kill()
+    np.testing.assert_array_equal(gpu.call(whole_rows, True), old)
+    np.testing.assert_array_equal(gpu.call(whole_rows, False), old)
