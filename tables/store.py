@@ -78,7 +78,7 @@ class RowStore:
             return super().__new__(cls)
         from ringtable.tables.cuda.store import DeviceStore
 
-        return super().__new__(DeviceStore)  # type: ignore[misc]
+        return super().__new__(DeviceStore)
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment

@@ -40,7 +40,8 @@ def pinned_like(array: DeviceArray) -> NDArray[Any]:
     """A host array from CuPy's pool of pinned memory, which crosses the bus at its full speed."""
     with array.device:
         memory = cupy.cuda.alloc_pinned_memory(max(array.nbytes, 1))
-    return np.frombuffer(memory, np.uint8, array.nbytes).view(array.dtype).reshape(array.shape)
+    host: NDArray[Any] = np.frombuffer(memory, np.uint8, array.nbytes).view(array.dtype).reshape(array.shape)
+    return host
 
 
 def to_host(array: Any) -> NDArray[Any]:

@@ -24,7 +24,8 @@ struct Bags {
   RT_INLINE float divisor(int64_t first, int64_t last) const {
     if (combiner == kSum) return 1;
     double total = weights ? 0 : last - first;
-    for (int64_t i = first; weights && i < last; ++i) total += double{weights[i]} * (combiner == kMean ? 1 : weights[i]);
+    for (int64_t i = first; weights && i < last; ++i)
+      total += double{weights[i]} * (combiner == kMean ? 1 : weights[i]);
     return combiner == kMean ? total : sqrt(total);
   }
 };

@@ -1,7 +1,7 @@
 // Checking a call's input, and reading rows. The kernels that read do nothing unless the checks have passed.
 #include "tables/cuda/bags.cuh"
 
-constexpr int kInFlight = 4;           // rows that a thread asks for before it uses the first
+constexpr int kInFlight = 4;            // rows that a thread asks for before it uses the first
 constexpr float kSafeGradient = 1e18f;  // times kSafeScale and 2^31 occurrences, still finite
 
 RT_INLINE bool is_finite(float value) { return (__float_as_uint(value) & 0x7f800000) != 0x7f800000; }
@@ -53,7 +53,8 @@ struct Gather {
     for (int64_t first = team.index * kInFlight; first < bags.count; first += team.count * kInFlight) {
       const char* rows[kInFlight];
 #pragma unroll
-      for (int k = 0; k < kInFlight; ++k) rows[k] = table.weights_of(bags.ids[first + k < bags.count ? first + k : first]);
+      for (int k = 0; k < kInFlight; ++k)
+        rows[k] = table.weights_of(bags.ids[first + k < bags.count ? first + k : first]);
       for (int column = team.first_column; column < table.dim; column += team.columns) {
         Floats<kCount> values[kInFlight];
 #pragma unroll
@@ -110,9 +111,9 @@ RT_INLINE void for_element(const Table& table, const Bags& bags, int shift, cons
   Work<kBFloat16, kCount>::run(table, bags, shift);
 }
 
-#define RT_LOOKUP(name, Work, kCount)                                                 \
+#define RT_LOOKUP(name, Work, kCount)                                                         \
   RT_KERNEL name(const Table table, const Bags bags, int64_t shift, const Verdict* verdict) { \
-    for_element<Work, kCount>(table, bags, shift, verdict);                           \
+    for_element<Work, kCount>(table, bags, shift, verdict);                                   \
   }
 
 RT_LOOKUP(gather_1, Gather, 1)

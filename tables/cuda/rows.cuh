@@ -72,7 +72,8 @@ RT_INLINE void store_weights(int element, char* row, int64_t column, Floats<kCou
 RT_INLINE void copy_as_warp(void* to, const void* from, int64_t bytes) {
   if (bytes % 16 == 0) {
     using Wide = Pack<uint32_t, 4>;
-    for (int64_t i = lane_index(); i < bytes / 16; i += kWarp) static_cast<Wide*>(to)[i] = static_cast<const Wide*>(from)[i];
+    for (int64_t i = lane_index(); i < bytes / 16; i += kWarp)
+      static_cast<Wide*>(to)[i] = static_cast<const Wide*>(from)[i];
     return;
   }
   for (int64_t i = lane_index(); i < bytes / 4; i += kWarp) {

@@ -90,7 +90,8 @@ struct Step {
 template <int kCount>
 RT_INLINE Floats<kCount> gradient(const Batch& batch, const Step& step, int64_t first, int64_t last, int column) {
   Floats<kCount> sum = batch.sum<kCount>(first, last, column);
-  for (int k = 0; k < kCount; ++k) sum.of[k] = step.limits.clipped(step.divisor == 1 ? sum.of[k] : sum.of[k] / step.divisor);
+  for (int k = 0; k < kCount; ++k)
+    sum.of[k] = step.limits.clipped(step.divisor == 1 ? sum.of[k] : sum.of[k] / step.divisor);
   return sum;
 }
 
@@ -129,7 +130,8 @@ RT_INLINE void step_row(const Table& table, const Batch& batch, const Step& step
     Floats<kCount> weights = {}, state[Rule::kSlots + 1] = {};
     if (inside) {
       weights = load_weights<kCount>(table.element, table.weights_of(row), column);
-      for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot] = load_floats<kCount>(slots + slot * table.dim + column);
+      for (int slot = 0; slot < Rule::kSlots; ++slot)
+        state[slot] = load_floats<kCount>(slots + slot * table.dim + column);
     }
     int64_t i = first;
     do {
@@ -177,10 +179,10 @@ RT_INLINE void step_rows(const Table& table, const Batch& batch, const Step& ste
   }
 }
 
-#define RT_STEP(Rule, kCount)                                                                    \
-  RT_KERNEL step_##Rule##_##kCount(const __grid_constant__ Table table, const Batch batch,       \
-                                   const __grid_constant__ Step step) {                          \
-    step_rows<rt::rules::Rule, kCount>(table, batch, step);                                      \
+#define RT_STEP(Rule, kCount)                                                              \
+  RT_KERNEL step_##Rule##_##kCount(const __grid_constant__ Table table, const Batch batch, \
+                                   const __grid_constant__ Step step) {                    \
+    step_rows<rt::rules::Rule, kCount>(table, batch, step);                                \
   }
 #define RT_STEPS(Rule) RT_STEP(Rule, 1) RT_STEP(Rule, 4)
 RT_RULES(RT_STEPS)

@@ -1,4 +1,4 @@
-"""Changes to tables on a GPU. Everything is checked and sorted first, and only the last kernel takes the table's turn."""
+"""Changes to tables on a GPU. All is checked and sorted first, so only the last kernel needs the table's turn."""
 
 import itertools
 import math
@@ -167,7 +167,7 @@ def _changes(parts: Sequence[Part], lr: float | None) -> list[_Change]:
 
 
 def _gather(group: Group, tag: str, changes: list[_Change], given: Any) -> list[_Change]:
-    """Bring every rank's arrays to rank 0, whose changes then have them in rank order. The others are left with none."""
+    """Bring every rank's arrays to rank 0, whose changes then have them in rank order. The others get none."""
     arrays = [(index, bags) for index, change in enumerate(changes) for bags in change.parts] if group.rank else []
     sent = [array for _, bags in arrays for array in bags.arrays() if array is not None]
     contents = [
@@ -204,7 +204,8 @@ def _unpack(parcel: Any, contents: list[Any], changes: list[_Change]) -> None:
                 with changes[index].store.device:
                     array = gpu.brought_here(array)
             arrays.append(array)
-        changes[index].parts.append(Bags(*arrays, combiner=combiner))  # type: ignore[misc]
+        ids, offsets, weights, grads = arrays
+        changes[index].parts.append(Bags(ids, offsets, weights, grads, combiner))
 
 
 def _padded(nbytes: int) -> int:

@@ -168,6 +168,8 @@ class ParameterServer:
         reader, table = (Table.attach(name, job=self.job, readonly=readonly) for readonly in (True, False))
         if not protocol.table_number(reader) == protocol.table_number(table) == order.table:
             raise NotFound(f"Table {name!r} was dropped and made again after this request was issued.")
+        if reader._native is None or table._native is None:
+            raise ValueError(f"Table {name!r} is on a GPU, which the server does not serve. Use Table.attach.")
         with self._lock:
             self._tables[order.table] = table
             self._known.add_table(order.table, reader._native, table._native)
