@@ -31,9 +31,9 @@ class Piece:
     row_format: RowFormat
     removes: bool
 
-    def tensors(self, buffers: Buffers) -> Tensors:
+    def tensors(self, buffers: Buffers, *, needed_again: bool = False) -> Tensors:
         part, limit = self.part, self.row_format.fixed_rows
-        tensors = read_tensors(self.folder, part, partial(buffers.take, "file"))
+        tensors = read_tensors(self.folder, part, partial(buffers.take, "file"), needed_again=needed_again)
         expected = shapes_of_removal(part) if self.removes else self.row_format.shapes(part)
         if shapes_of(tensors) != expected or not part.rows:
             raise damaged(self.folder / part.name, f"it holds {shapes_of(tensors)}, not {expected}")
@@ -101,12 +101,12 @@ class Checkpoint:
         return [piece for name in names for pieces in self.sets(name) for piece in pieces]
 
     def verify(self, names: Iterable[str], pulse: Pulse = no_pulse) -> None:
-        in_threads(lambda piece: piece.tensors(self.buffers), self.pieces(names), pulse)
+        in_threads(lambda piece: piece.tensors(self.buffers, needed_again=True), self.pieces(names), pulse)
 
     def extra(self) -> dict[str, NDArray[Any]]:
         if not (file := self.manifest.extra):
             return {}
-        tensors = read_tensors(self.folder, file, lambda nbytes: np.empty(nbytes, np.uint8))
+        tensors = read_tensors(self.folder, file, lambda nbytes: np.empty(nbytes, np.uint8), needed_again=True)
         try:
             return extras_from_tensors(tensors, file.arrays)
         except (ValueError, TypeError, KeyError, IndexError):

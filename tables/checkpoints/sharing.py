@@ -17,7 +17,7 @@ from ringtable.shm import errors
 T = TypeVar("T")
 Pulse = Callable[[], None]
 
-_MAX_THREADS = 4  # each holds about two parts in memory
+_THREADS = 4  # whatever the cores, for they often wait for the disk; each holds about two parts in memory
 _PULSE_SECONDS = 0.25
 
 
@@ -48,7 +48,7 @@ def in_threads(work: Callable[[T], object], items: Iterable[T], pulse: Pulse, *,
     turn = threading.Lock() if in_order else contextlib.nullcontext()
     failures: list[BaseException] = []
     helpers: list[threading.Thread] = []
-    most_helpers = min(len(os.sched_getaffinity(0)), 2 if in_order else _MAX_THREADS) - 1
+    most_helpers = (min(_THREADS, 2) if in_order else _THREADS) - 1
 
     def serve_one(between: Pulse) -> bool:
         with contextlib.ExitStack() as working:

@@ -1,10 +1,8 @@
-"""Safetensors files with checksums.
+"""Safetensors files with checksums, moved through our own buffers: the library could neither hash nor reuse them."""
 
-The library checks headers, but the bytes move through our own buffers: it could neither hash nor reuse them.
-"""
-
+import contextlib
+import fcntl
 import json
-import math
 import os
 import struct
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +10,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import safetensors
 import xxhash
 from numpy.typing import NDArray
 
@@ -28,6 +25,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 _ALIGNMENT = 64
+_BLOCK = 4096  # direct reads need whole blocks, in aligned memory
 _PIECE_BYTES = 1 << 20  # stays in the cache from the copy to the write
 
 Tensors = Mapping[str, NDArray[Any]]
@@ -71,27 +69,53 @@ def check_size(folder: Path, file: File) -> None:
         raise damaged(path, f"it has {size} bytes where the manifest says {file.bytes}")
 
 
-def read_tensors(folder: Path, file: File, allocate: Callable[[int], NDArray[np.uint8]]) -> dict[str, NDArray[Any]]:
+def read_tensors(
+    folder: Path, file: File, allocate: Callable[[int], NDArray[np.uint8]], *, needed_again: bool
+) -> dict[str, NDArray[Any]]:
     """Verify a file, and return its tensors as views of memory from `allocate`."""
     path = folder / file.name
-    content = allocate(file.bytes)
+    spacious = allocate(file.bytes + 2 * _BLOCK)
+    start = -spacious.ctypes.data % _BLOCK
+    blocks = spacious[start : start + (file.bytes // _BLOCK + 1) * _BLOCK]
     try:
-        with path.open("rb") as source:
-            if source.readinto(content.data) != file.bytes or xxhash.xxh3_128_hexdigest(content.data) != file.xxh3_128:
-                raise damaged(path, "its checksum differs from the manifest's")
-            shapes = _shapes(source.fileno())
+        with path.open("rb", buffering=0) as source:
+            direct = None if needed_again else _read_past_the_cache(source.fileno(), blocks, file.bytes)
+            content = blocks[: _read(source.fileno(), blocks, file.bytes) if direct is None else direct]
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {os.strerror(error.errno or 0)}.") from error
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise damaged(path, f"it is not a safetensors file of this format ({error})") from None
-    tensors, offset = {}, 8 + struct.unpack_from("<Q", content.data)[0]
-    for name, (dtype, shape) in shapes.items():  # the library has checked that they follow each other without gaps
-        tensors[name] = np.ndarray(shape, dtype, content, offset)
-        offset += math.prod(shape) * dtype.itemsize
-    return tensors
+    if xxhash.xxh3_128_hexdigest(content.data) != file.xxh3_128:
+        raise damaged(path, "its checksum differs from the manifest's")
+    try:
+        return _views(content)
+    except (ValueError, TypeError, KeyError, AttributeError, struct.error) as error:
+        raise damaged(path, f"it is not a safetensors file of this format ({error!r})") from None
 
 
-def _shapes(fd: int) -> dict[str, tuple[np.dtype[Any], list[int]]]:
-    with safetensors.safe_open(f"/proc/self/fd/{fd}", "numpy") as opened:
-        slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
-        return {name: (DTYPES[tensor.get_dtype()], tensor.get_shape()) for name, tensor in slices.items()}
+def _read(fd: int, blocks: NDArray[np.uint8], size: int) -> int:
+    done = 0
+    while done < size and (count := os.preadv(fd, [blocks[done:].data], done)):  # one call moves at most 2 GiB
+        done += count
+    return done
+
+
+def _read_past_the_cache(fd: int, blocks: NDArray[np.uint8], size: int) -> int | None:
+    """Filling the kernel's cache costs more than a fast disk does. None if the file is there, or must go through it."""
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    with contextlib.suppress(OSError):
+        try:
+            os.preadv(fd, [bytearray(1)], size - 1, os.RWF_NOWAIT)
+        except BlockingIOError:
+            fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+            return _read(fd, blocks, size)
+    fcntl.fcntl(fd, fcntl.F_SETFL, flags)
+    return None
+
+
+def _views(content: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+    start = 8 + struct.unpack_from("<Q", content.data)[0]
+    data = content[start:]
+    return {
+        name: data[slice(*field["data_offsets"])].view(DTYPES[field["dtype"]]).reshape(field["shape"])
+        for name, field in json.loads(content[8:start].tobytes()).items()
+        if name != "__metadata__"
+    }

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ringtable as rt
-from ringtable.tables.checkpoints import reading, saving
+from ringtable.tables.checkpoints import reading, saving, sharing
 from tests import support
 from tests.checkpoints.support import IDS, folders, make, state, states, train
 
@@ -25,7 +25,7 @@ def _signal_at_file_call(number, signal_number, function, args, options):
             os.kill(os.getpid(), signal_number)
 
     saving.PART_BYTES = 8192
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # one thread, so that the calls have an order
+    sharing._THREADS = 1  # so that the calls have an order
     sys.setprofile(watch)
     try:
         function(*args, **options)
