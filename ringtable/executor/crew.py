@@ -18,16 +18,14 @@ from multiprocessing import util
 from typing import Any
 
 from ringtable.collectives import init
-from ringtable.collectives.joining import remove_groups_of_launch
 from ringtable.executor.mailbox import Letter, Mailbox
 from ringtable.executor.replica import Executor
-from ringtable.launcher.cores import divide_cores, thread_limits
 from ringtable.launcher.report import Failure
-from ringtable.launcher.worker import Worker
+from ringtable.launcher.supervisor import started_workers, watch
 from ringtable.shm.errors import Error, Timeout, WorkerFailed
 from ringtable.shm.job import Job, JobLike
 from ringtable.shm.queues import Queue
-from ringtable.shm.waiting import poll, seconds
+from ringtable.shm.waiting import seconds
 
 _NOTICE = struct.Struct("qq")  # a rank, and the length of the letter in its mailbox; 0 asks the executor to leave
 _LOOK_AROUND_SECONDS = 0.02  # a death puts nothing on a queue
@@ -60,11 +58,8 @@ class Crew:
             # Pickled twice, so that each executor maps only its own.
             posts = [pickle.dumps(post) for post in zip(self._asked, self._mailboxes, strict=True)]
             call = _serve, (posts, self._answered)
-            running.callback(remove_groups_of_launch, job, token)
-            self._workers: list[Worker] = []
-            for rank, cpus in enumerate(divide_cores(size)):
-                self._workers.append(Worker(rank, call, _variables(job, token, rank, size), cpus))
-                running.callback(self._workers[-1].close)
+            # Their collectives need no limit, since we bound each call.
+            self._workers = running.enter_context(started_workers(call, size, job=job, timeout=None))
             self._await_answers("start", max(self.timeout, START_UP_SECONDS))
             # With a priority, it runs at exit before multiprocessing waits for its children.
             self._kill = util.Finalize(self, running.pop_all().close, exitpriority=10)
@@ -114,15 +109,12 @@ class Crew:
                     ) from None
         return [lengths[rank] for rank in range(self.size)]
 
-    def _refreshed(self) -> list[Worker]:
+    def _raise_if_one_ended(self, name: str) -> None:
         for worker in self._workers:
             worker.refresh()
-        return self._workers
-
-    def _raise_if_one_ended(self, name: str) -> None:
         ended = [
             (worker.report if isinstance(worker.report, Failure) else Failure.ended(0), worker.rank)
-            for worker in self._refreshed()
+            for worker in self._workers
             if worker.report is not None
         ]
         if ended:
@@ -138,21 +130,13 @@ class Crew:
                 if self.working:
                     for rank, asked in enumerate(self._asked):
                         asked.put(_NOTICE.pack(rank, 0))
-                    for _ in poll(_LEAVING_SECONDS):
-                        if all(worker.exited for worker in self._refreshed()):
-                            break
+                    watch(self._workers, lambda: False, _LEAVING_SECONDS)
             finally:
                 self._end()
 
     def _end(self) -> None:
         self._kill()
         self._mailboxes, self._asked = [], []
-
-
-def _variables(job: str, launch: str, rank: int, size: int) -> dict[str, str]:
-    """What `init` reads in an executor. Its collectives need no limit, since the controller bounds each call."""
-    place = {"JOB": job, "LAUNCH": launch, "RANK": rank, "SIZE": size, "ATTEMPT": 0, "TIMEOUT": "inf"}
-    return {**thread_limits(size), **{f"RINGTABLE_{name}": str(value) for name, value in place.items()}}
 
 
 def _serve(posts: list[bytes], answered: Queue) -> None:

@@ -39,17 +39,12 @@ def supervise(
     check_size(ranks)
     if operator.index(max_restarts) < 0:
         raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}.")
-    variables = {
-        **thread_limits(ranks),
-        **dict.fromkeys(["RINGTABLE_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks)),
-        "RINGTABLE_TIMEOUT": str(seconds(timeout)),
-        "RINGTABLE_JOB": Job(job).name,
-    }
     attempt = 0
     with _exit_on_termination():
         while True:
             try:
-                return _attempt((function, args), ranks, {**variables, "RINGTABLE_ATTEMPT": str(attempt)})
+                with started_workers((function, args), ranks, job=job, timeout=timeout, attempt=attempt) as workers:
+                    return _results(workers)
             except WorkerFailed as failure:
                 if attempt == max_restarts:
                     raise
@@ -57,30 +52,46 @@ def supervise(
                 logging.getLogger("ringtable").warning("%s\nRestart %d of %d.", failure, attempt, max_restarts)
 
 
-def _attempt(call: object, ranks: int, variables: dict[str, str]) -> list[Any]:
+@contextlib.contextmanager
+def started_workers(
+    call: object, ranks: int, *, job: JobLike, timeout: float | None, attempt: int = 0
+) -> Iterator[list[Worker]]:
+    """Start a process for each rank, in which `init` finds the group. None of them outlives the block."""
     launch = secrets.token_hex(8)
+    variables = {
+        **thread_limits(ranks),
+        **dict.fromkeys(["RINGTABLE_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks)),
+        "RINGTABLE_TIMEOUT": str(seconds(timeout)),
+        "RINGTABLE_JOB": Job(job).name,
+        "RINGTABLE_ATTEMPT": str(attempt),
+        "RINGTABLE_LAUNCH": launch,
+    }
     workers: list[Worker] = []
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(remove_groups_of_launch, variables["RINGTABLE_JOB"], launch)
         cleanup.callback(_end, workers)
         for rank, cpus in enumerate(divide_cores(ranks)):
             identity = dict.fromkeys(["RINGTABLE_RANK", "RANK", "LOCAL_RANK"], str(rank))
-            workers.append(Worker(rank, call, {**variables, **identity, "RINGTABLE_LAUNCH": launch}, cpus))
-        _watch(workers, lambda: bool(_failures(workers)), math.inf)
-        _watch(workers, lambda: any(not failure.secondary for failure, _ in _failures(workers)), _WAIT_FOR_CAUSE)
-        if failures := _failures(workers):
-            first, rank = min(failures, key=lambda entry: (entry[0].secondary, entry[0].time))
-            error = WorkerFailed(f"rank {rank} {first.description}", rank)
-            error.exit_code = first.exit_code
-            raise error
-        return [pickle.loads(worker.report.pickled) for worker in workers if isinstance(worker.report, Success)]
+            workers.append(Worker(rank, call, {**variables, **identity}, cpus))
+        yield workers
+
+
+def _results(workers: list[Worker]) -> list[Any]:
+    watch(workers, lambda: bool(_failures(workers)), math.inf)
+    watch(workers, lambda: any(not failure.secondary for failure, _ in _failures(workers)), _WAIT_FOR_CAUSE)
+    if failures := _failures(workers):
+        first, rank = min(failures, key=lambda entry: (entry[0].secondary, entry[0].time))
+        error = WorkerFailed(f"rank {rank} {first.description}", rank)
+        error.exit_code = first.exit_code
+        raise error
+    return [pickle.loads(worker.report.pickled) for worker in workers if isinstance(worker.report, Success)]
 
 
 def _failures(workers: list[Worker]) -> list[tuple[Failure, int]]:
     return [(worker.report, worker.rank) for worker in workers if isinstance(worker.report, Failure)]
 
 
-def _watch(workers: list[Worker], enough: Callable[[], bool], timeout: float) -> None:
+def watch(workers: list[Worker], enough: Callable[[], bool], timeout: float) -> None:
     """Follow the workers until `enough()`, or all have exited, or the time is up."""
     deadline = time.monotonic() + timeout
     while not enough() and (left := deadline - time.monotonic()) > 0:
@@ -97,7 +108,7 @@ def _end(workers: list[Worker]) -> None:
         for worker in workers:
             if not isinstance(worker.report, Failure):
                 worker.terminate()
-        _watch(workers, lambda: False, _GRACE)
+        watch(workers, lambda: False, _GRACE)
     finally:
         for worker in workers:
             worker.kill()
