@@ -27,10 +27,15 @@ def generate(examples=40_000, fields=6):
 
 
 def read_libfm(path):
-    with (gzip.open if path.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as lines:
-        columns = np.loadtxt((line.replace(":", " ") for line in lines), ndmin=2)
-    if (columns[:, 2::2] != 1).any():
-        raise SystemExit(f"{path} has values other than 1. This example only takes categories.")
+    try:
+        with (gzip.open if path.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as lines:
+            columns = np.loadtxt((line.replace(":", " ") for line in lines), ndmin=2)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"{path} cannot be read as libFM lines of equal length: {error}") from None
+    if columns.shape[1] < 3 or (columns[:, 2::2] != 1).any():
+        raise SystemExit(
+            f"Each line of {path} must be a label and `index:1` pairs: this example takes only categories."
+        )
     return 1 + columns[:, 1::2].astype(np.int64), columns[:, 0] > 0  # key 0 would be padding
 
 

@@ -89,7 +89,7 @@ class DenseTable(DownpourTable, settings=DenseSettings):
         entered, and none returns until it has.
         """
         if group is None:
-            _native.downpour_push([self._prepare(grads)]).run()
+            _native.downpour_push([self._prepare(grads)])
             return
         with group._checking():
             if group._job.name != self.job:
@@ -104,7 +104,7 @@ class DenseTable(DownpourTable, settings=DenseSettings):
         with group._checking():
             if copies.index(self._store.segment.token) == group.rank:
                 self._reader.require_finite("the mean of the gradients", push[2])
-                _native.downpour_push([push]).run()
+                _native.downpour_push([push])
         group._agree(self._round)
 
     def _prepare(self, grads: Mapping[str, Any]) -> Push:

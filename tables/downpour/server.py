@@ -15,6 +15,7 @@ from ringtable.tables.downpour.inputs import Reader, host_array, require_names
 from ringtable.tables.downpour.settings import DenseSettings, SparseSettings, TableSettings, checked_id, is_dense
 from ringtable.tables.downpour.sparse import SparseTable
 from ringtable.tables.downpour.table import DownpourTable, table_name
+from ringtable.tables.replicas import require_one_host
 from ringtable.tables.store import Chunk, RowStore
 
 
@@ -28,12 +29,13 @@ class Server:
     def __init__(self, name: str | None = None, *, job: JobLike = None) -> None:
         self.name = f"downpour-{secrets.token_hex(6)}" if name is None else check_name(name, "server")
         self.job = Job(job).name
+        require_one_host(self.job, "Downpour")
         self._tables: dict[int, SparseTable | DenseTable] = {}
 
     @property
     def tables(self) -> dict[int, SparseTable | DenseTable]:
         """The tables that this handle knows, by id."""
-        return dict(sorted(self._tables.items()))
+        return {number: table for number, table in sorted(self._tables.items()) if not table._store.native.dropped}
 
     def add_sparse_table(self, table_id: int, *, lr: float | None = None, **settings: Any) -> SparseTable:
         """Add a click table. The settings have Paddle's names and defaults, and `lr` is short for `learning_rate`."""
@@ -53,11 +55,11 @@ class Server:
     def table(self, table_id: int) -> SparseTable | DenseTable:
         """The table with this id, whichever process added it."""
         table_id = checked_id(table_id)
-        if table_id not in self._tables:
+        if table_id not in self.tables:
             try:
                 found = DownpourTable._attach(self.job, table_name(self.name, table_id))
             except NotFound:
-                known = sorted(self._tables)
+                known = list(self.tables)
                 raise NoSuchTable(
                     f"Server {self.name!r} has no table {table_id}; add it first. It has {known}."
                 ) from None
@@ -109,7 +111,7 @@ class Server:
         self, table_id: int, config: TableSettings, fill: Callable[[RowStore], object] | None = None
     ) -> DownpourTable:
         table_id = checked_id(table_id)
-        if table_id in self._tables:
+        if table_id in self.tables:
             raise ValueError(
                 f"Server {self.name!r} already has a table {table_id}. Use another id, or server.table({table_id})."
             )
@@ -117,8 +119,11 @@ class Server:
         self._tables[table_id] = cast(SparseTable | DenseTable, table)
         return table
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tables": self.tables}
+
     def __repr__(self) -> str:
-        return f"<Server {self.name!r} in job {self.job!r}, with tables {sorted(self._tables)}>"
+        return f"<Server {self.name!r} in job {self.job!r}, with tables {list(self.tables)}>"
 
 
 class NoSuchTable(NotFound, ValueError):

@@ -71,7 +71,7 @@ class SparseTable(DownpourTable, settings=SparseSettings):
                 f"Record {at} for table {self.name!r}, of key {keys.flat[at]}, has show {records[at, SHOW]:g} and "
                 f"click {records[at, CLICK]:g}. A show must be above 0, and a click 0 or more. Nothing was written."
             )
-        _native.downpour_push([(self._native, keys, records)]).run()
+        _native.downpour_push([(self._native, keys, records)])
 
     def shrink(self) -> int:
         """Decay all shows and clicks, delete the rows that score too low or have been unseen too long; count those."""

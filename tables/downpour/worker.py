@@ -115,7 +115,7 @@ class Worker:
             pushes.append(table._prepare({name: named[name] for name in table.config.shapes if name in named}))
         with self._turn:
             self._settle(self.window - 1)
-            request = self._lane.submit(_native.downpour_push(pushes), borrowed=pushes)
+            request = self._lane.submit(_native.downpour_push_task(pushes), borrowed=pushes)
             self._pushes.append(request)
         return copy.copy(request)  # which the caller may release
 
@@ -123,6 +123,7 @@ class Worker:
         """Wait until every push has been applied, or raise the error of one that failed."""
         with self._turn:
             self._settle(0)
+            self._lane.drain()  # Ctrl-C may have kept a push out of the list
 
     @property
     def unfinished(self) -> int:

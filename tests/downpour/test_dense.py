@@ -1,7 +1,10 @@
+import os
+
 import numpy as np
 import pytest
 
 import ringtable as rt
+from tests import support
 from tests.downpour import reference
 from tests.downpour.reference import golden
 
@@ -46,6 +49,25 @@ def test_a_large_table_with_parameters_of_any_shape_follows_the_rule():
         table.push(cut(grads))
     for name, expected in cut(reference.adam(table.config, first, pushes)).items():
         np.testing.assert_allclose(table.pull()[name], np.float32(expected), rtol=1e-5, atol=1e-6, strict=True)
+
+
+def test_a_push_reads_no_memory_that_has_been_freed():
+    code = """
+        import numpy as np, ringtable as rt
+        server = rt.downpour.Server()
+        dense = server.add_dense_table(1, rule="naive", lr=1, params={"w": np.zeros(5000)})
+        sparse = server.add_sparse_table(0, embedx_dim=1)
+        worker = rt.downpour.Worker(server, window=2)
+        worker.add_sparse_table(0, slots=["key"])
+        worker.add_dense_table(1)
+        dense.push({"w": np.ones(5000)})
+        sparse.push([1] * 5000, np.ones((5000, 5)))
+        with worker:
+            worker.push({"key": [1] * 5000}, {"key": np.ones((5000, 2)), "w": np.ones(5000)}, [1] * 5000)
+        print(np.unique(dense.pull()["w"]), sparse.keys(), sparse.pull(1)[0])
+    """
+    result = support.run_python(code, env={**os.environ, "MALLOC_PERTURB_": "65"})  # glibc overwrites what is freed
+    assert (result.stdout, result.stderr) == ("[-2.] [1] 10000.0\n", "")
 
 
 def test_embedding_parameters_are_left_out_and_the_rest_sorted():

@@ -70,6 +70,14 @@ def test_servers_of_one_name_and_pickles_share_tables():
         server.table(2)
 
 
+def test_a_dropped_table_frees_its_id():
+    server = Server()
+    show(server.add_sparse_table(0), [1])
+    server.table(0).drop()
+    assert server.tables == pickle.loads(pickle.dumps(server)).tables == {}
+    assert len(server.add_sparse_table(0, embedx_dim=2)) == 0
+
+
 @pytest.mark.parametrize(
     ("settings", "error", "words"),
     [

@@ -17,11 +17,10 @@ using Pushes = std::vector<std::tuple<std::shared_ptr<Table>, Keys, Array<const 
 
 std::span<const uint64_t> span_of(const Keys& keys) { return {keys.data(), keys.size()}; }
 
-// It borrows the arrays.
-Task push_task(const Pushes& given) {
+std::vector<Push> pushes_of(const Pushes& given) {
   std::vector<Push> pushes;
   for (const auto& [table, keys, records] : given) pushes.push_back({table, span_of(keys), records.data()});
-  return {[pushes] { push(pushes); }};
+  return pushes;
 }
 
 void bind(nb::module_& module) {
@@ -32,7 +31,11 @@ void bind(nb::module_& module) {
       .def(
           "pull", [](Table& self, const Keys& keys, const Array<float>& out) { self.pull(span_of(keys), out.data()); },
           "keys"_a, "out"_a.noconvert(), without_gil);
-  module.def("downpour_push", push_task, "pushes"_a.noconvert());
+  module.def("downpour_push", [](const Pushes& given) { push(pushes_of(given)); }, "pushes"_a.noconvert(), without_gil);
+  // The task only borrows the arrays: the caller keeps them until it has run.
+  module.def(
+      "downpour_push_task", [](const Pushes& given) { return Task{[pushes = pushes_of(given)] { push(pushes); }}; },
+      "pushes"_a.noconvert());
 
   nb::class_<SparseRule>(module, "SparseRule")
       .def(nb::init<size_t, uint64_t, float, float, float, float, float, float, float, float, float, float, float,
