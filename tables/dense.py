@@ -13,17 +13,19 @@ class DenseState:
     """The slots and the step count of one array. Both start afresh when the class of the optimizer changes."""
 
     def __init__(self) -> None:
-        self._rule: str | None = None
+        self._made_for: tuple[str, tuple[int, ...]] | None = None
 
     def step(self, optimizer: Optimizer, weights: NDArray[Any], grads: NDArray[np.float32]) -> None:
         """Step in float32. A row-wise rule takes axis 0 as the rows."""
+        if grads.shape != weights.shape:
+            raise ValueError(f"A parameter has changed its shape from {grads.shape} to {weights.shape}. Keep it fixed.")
         if weights.size == 0:
             return
         rows = len(weights) if weights.ndim else 1
-        if optimizer._rule != self._rule:
+        if (optimizer._rule, weights.shape) != self._made_for:
             first = np.array(list(optimizer._slots().values()), np.float32)
             self._slots = np.repeat(first, rows if optimizer._rowwise else weights.size)
-            self._rule, self._steps = optimizer._rule, 0
+            self._made_for, self._steps = (optimizer._rule, weights.shape), 0
         self._steps += 1
         decay = optimizer.weight_decay_factor or 0
         decay *= optimizer.lr if optimizer.multiply_weight_decay_factor_by_learning_rate else 1
@@ -34,8 +36,9 @@ class DenseState:
             (*optimizer._limits(), decay),
             optimizer.lr,
             self._steps,
-            stepped.reshape(rows, -1),
-            np.ascontiguousarray(grads).reshape(rows, -1),
+            rows,
+            stepped,
+            np.ascontiguousarray(grads),
             self._slots,
         )
         if weights.dtype == np.float64:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import ringtable as rt
+from ringtable.tables.dense import DenseState
 from tests.executor.models import Echo, Linear
 from tests.support import GOLDEN
 
@@ -116,6 +117,16 @@ def test_an_optimizer_steps_parameters_as_it_steps_a_table(make_group, job, opti
         table.update([0, 1], 0.5 * sum(group.get_grads()["weight"]))
     close(group.get_params()["weight"], table.lookup([0, 1]))
     close(group.get_params()["bias"], START["bias"])
+
+
+@pytest.mark.parametrize("weights", [np.ones((), "f4"), np.ones((3, 37), "f4").T, np.ones((2, 3, 7), "f2"), np.ones(0)])
+def test_a_parameter_of_any_shape_and_float_dtype_is_stepped_in_place(weights):
+    weights, state = weights.copy("K"), DenseState()
+    grads = np.arange(weights.size, dtype=np.float32).reshape(weights.shape)
+    for _ in range(2):
+        state.step(rt.optim.Adagrad(0.5, initial_accumulator_value=1), weights, grads)
+    expected = 1 - 0.5 * grads * ((1 + grads**2) ** -0.5 + (1 + 2 * grads**2) ** -0.5)
+    np.testing.assert_allclose(weights, expected, atol=4 * np.finfo(weights.dtype).eps)
 
 
 def test_a_gradient_that_is_not_finite_updates_nothing(make_group):
