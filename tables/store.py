@@ -200,6 +200,10 @@ class RowStore:
         """Remove all keys, waiting ones too; fixed rows stay as they are. No earlier cursor gives a delta."""
         self.native.clear(paused)
 
+    def reserve(self, keys: int) -> None:
+        """Make room in a hashed store for this many more keys, which is quicker than growing as they come."""
+        self.native.reserve(keys)
+
     def unlink(self) -> None:
         """Remove the names. Handles stay valid, and the memory goes with the last of them."""
         self.native.dropped = True

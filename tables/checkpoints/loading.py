@@ -131,6 +131,8 @@ class _Loader:
         for store, rows, pieces in zip(
             kinds.with_waiting(main), entry.sets(), self.checkpoint.sets(entry.name), strict=True
         ):
+            if store.shape.rows is None:
+                store.reserve(min(rows.count, sum(piece.part.rows for piece in pieces)))
             runs = [piece for piece in pieces if piece.part.first_key is not None]
             in_threads(partial(_restore_run, store, buffers), runs, pulse)
             # Deltas apply in order, and the same order of keys gives the same choice of rows to evict.

@@ -52,6 +52,13 @@ RT_BINDINGS(module) {
       .def("size", &Store::size, without_gil)
       .def("bytes", &Store::bytes, without_gil)
       .def("row_limit", &Store::row_limit)
+      .def(
+          "reserve",
+          [](Store& self, uint64_t keys) {
+            self.require_writable();
+            Structure(self).reserve(keys);
+          },
+          without_gil)
       .def("require_writable", &Store::require_writable)
       .def_prop_rw("dropped", &Store::dropped,
                    [](Store& self, bool dropped) {
