@@ -13,9 +13,10 @@ import numpy as np
 import ringtable as rt
 from perf.harness import Report, elapsed, side_by_side
 
-ROWS, DIM, KEYS, BATCHES, IN_FLIGHT = 1_000_000, 128, 500, 4000, 8
+DIM, KEYS, BATCHES, IN_FLIGHT = 128, 500, 4000, 8
+SIZES = [1_000_000, 2_000]  # rows; the smaller table stays in the cache, which favours direct lookups
 METHOD = f"""\
-A hashed table of {ROWS:,} rows of {4 * DIM} bytes, read in batches of {KEYS} uniform keys from Python. The client and
+A hashed table with rows of {4 * DIM} bytes, read in batches of {KEYS} uniform keys from Python. The client and
 a server with one shard are two processes, each on a core of its own. The direct figure is `table.lookup(keys, out=)`
 in the client's process, into one array that stays in its cache. Asynchronous gets keep {IN_FLIGHT} requests in flight.
 """
@@ -36,11 +37,11 @@ def pipelined(client: rt.ParameterClient, batches: Any, buffers: list[Any]) -> N
     rt.wait_all(flying)
 
 
-def measure(client: rt.ParameterClient) -> dict[str, float]:
+def measure(client: rt.ParameterClient, rows: int) -> dict[str, float]:
     """Microseconds for each batch."""
     rng = np.random.default_rng(0)
-    table = client.init_table("items", ROWS, DIM)
-    keys = rng.integers(0, 1 << 63, ROWS)
+    table = client.init_table("items", rows, DIM)
+    keys = rng.integers(0, 1 << 63, rows)
     for part in np.array_split(keys, 100):
         client.fake_put("items", part)
     batches = list(rng.choice(keys, (BATCHES, KEYS)))
@@ -60,6 +61,7 @@ def measure(client: rt.ParameterClient) -> dict[str, float]:
         "Blocking, into a new array": one_by_one(lambda keys: client.get("items", keys)),
     }
     seconds = side_by_side({name: lambda way=way: elapsed(way) for name, way in ways.items()})  # type: ignore[misc]
+    table.drop()
     return {name: 1e6 * total / BATCHES for name, total in seconds.items()}
 
 
@@ -71,17 +73,17 @@ def main() -> None:
         try:
             os.sched_setaffinity(0, cores[:1])
             with rt.ParameterClient(job=job, connect_timeout=30) as client:
-                times = measure(client)
+                measured = {rows: measure(client, rows) for rows in SIZES}
         finally:
             server.kill()
             server.join()
-    direct = times["Direct lookup"]
     report = Report("client", "Parameter client", METHOD)
-    rows = [[name, micros, KEYS / micros, direct / micros] for name, micros in times.items()]
-    report.table("Gets", ["", "µs a batch", "Million keys/s", "Rate over direct"], rows)
-    report.at_least(
-        "Client gets in flight, against direct lookups", direct / times["In flight, into receive buffers"], 0.5
-    )
+    for rows, times in measured.items():
+        direct = times["Direct lookup"]
+        lines = [[name, micros, KEYS / micros, direct / micros] for name, micros in times.items()]
+        report.table(f"Gets from {rows:,} rows", ["", "µs a batch", "Million keys/s", "Rate over direct"], lines)
+        ratio = direct / times["In flight, into receive buffers"]
+        report.at_least(f"Client gets in flight against direct lookups, {rows:,} rows", ratio, 0.5)
     report.save()
 
 

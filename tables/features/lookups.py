@@ -83,7 +83,7 @@ def _sparse(feature: FeatureConfig, table: Table, sparse: Sparse, weights: Any) 
     ids = _flat_ids(table, sparse.values)
     indices, extent = checked_indices(sparse, len(ids))
     if weights is not None:
-        weights = as_floats(table.config, "weights", weights, ids.shape)
+        weights = as_floats(table.config, "weights", off_gpu(weights), ids.shape)
     kept, combiner = np.ones(len(ids), bool), None
     if feature.max_sequence_length and not feature.output_shape and len(extent) == 2:
         shape: tuple[int, ...] = (extent[0], feature.max_sequence_length)
@@ -123,7 +123,7 @@ def _offsets_of(counts: NDArray[Any]) -> Positions:
 
 
 def _flat_ids(table: Table, values: Any) -> NDArray[Any]:
-    ids = as_ids(table.config, values)
+    ids = as_ids(table.config, off_gpu(values))
     if ids.ndim != 1:
         raise ValueError(f"values must be 1-D, not of shape {ids.shape}.")
     return ids

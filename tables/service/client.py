@@ -24,6 +24,8 @@ from ringtable.tables.settings import whole_number
 from ringtable.tables.table import Table
 
 _MAX_PARTIES = 1 << 32
+_MAX_FLOATS = 1 << 48
+_FLOATS_IN_A_PIECE = 1 << 20
 
 
 class _Served(NamedTuple):
@@ -72,14 +74,25 @@ class ParameterClient:
 
         It, or a contiguous part, can be the `out` of a get and the rows of a put or update. It is freed as any array.
         """
-        buffer = self._link()[0].rows(as_shape(shape))
+        lengths = as_shape(shape)
+        if math.prod(lengths) > _MAX_FLOATS:
+            raise ValueError(f"A receive buffer holds at most {_MAX_FLOATS:,} numbers, so not the shape {lengths}.")
+        buffer = self._link()[0].rows(lengths)
         buffer.fill(0)
         return buffer
 
     def get(self, name: str, keys: Any, *, out: Any = None) -> NDArray[np.float32]:
         """Return the keys' rows, of shape `keys.shape + (dim,)`. A missing key reads as its first value."""
-        rows: NDArray[np.float32] = self._wait(self.get_async(name, keys, out=out))
-        return rows
+        config = self._find(name)[1].config
+        keys = _wide_keys(config, keys)
+        # A fixed table can refuse an id, and the error must then have its position in the whole batch.
+        if out is not None or keys.size * config.dim <= _FLOATS_IN_A_PIECE or config.rows is not None:
+            rows: NDArray[np.float32] = self._wait(self.get_async(name, keys, out=out))
+            return rows
+        rows, step = np.empty((keys.size, config.dim), np.float32), _FLOATS_IN_A_PIECE // config.dim
+        for start in range(0, keys.size, step):  # so that a result of any size needs little shared memory
+            self.get(name, keys.ravel()[start : start + step], out=rows[start : start + step])
+        return rows.reshape(*keys.shape, config.dim)
 
     def put(self, name: str, keys: Any, values: Any) -> None:
         """Insert or overwrite the keys' rows."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 import weakref
 from collections.abc import Callable
 from multiprocessing import util
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringtable import _native
-from ringtable.shm.errors import NotFound, PeerDied
+from ringtable.shm.errors import NotFound, PeerDied, Timeout
 from ringtable.shm.requests import Request
 from ringtable.shm.segment import Segment
 from ringtable.shm.tracker import Outcome, Tracker
@@ -113,16 +114,23 @@ class Connection:
 
         def send(ticket: int) -> None:
             # The ticket is pending by now, so close() waits for it unless this sees `closed`.
-            while not self.closed:
-                if channel.try_send(ticket, *order):
-                    return
-                self.check_server()
-                channel.wait_for_room()
-            raise closed_error()
+            if self.closed or not channel.try_send(ticket, *order):
+                self._send_when_there_is_room(ticket, order)
 
         outcome = Outcome(result, then, borrowed, True)
         self._tracker.issue(send, outcome)
         return Request(self._tracker, outcome, self)
+
+    def _send_when_there_is_room(self, ticket: int, order: tuple[Any, ...]) -> None:
+        deadline = time.monotonic() + self.timeout
+        while not self.closed:
+            if self._channel.try_send(ticket, *order):
+                return
+            self.check_server()
+            if time.monotonic() > deadline:
+                raise Timeout(f"The parameter server's queue has been full for {self.timeout:g} s. Is it stopped?")
+            self._channel.wait_for_room()
+        raise closed_error()
 
     def close(self) -> None:
         self._at_exit.cancel()

@@ -95,8 +95,16 @@ def test_a_large_batch_is_one_request_and_its_memory_goes_back(client, job):
     many = np.random.default_rng(0).integers(0, 1000, 40_000)
 
     for _ in range(2):
-        assert (client.get("wide", many) == many[:, None]).all()
+        assert (client.get_async("wide", many).wait(30) == many[:, None]).all()
         assert buffer_bytes(job) < 4 << 20
+
+
+def test_a_blocking_get_needs_less_shared_memory_than_its_result(client, job):
+    client.put("items", np.arange(1000), rows_for(np.arange(1000)))
+    keys = np.random.default_rng(0).integers(0, 1000, (3, 333_333))
+
+    assert np.array_equal(client.get("items", keys), rows_for(keys))
+    assert buffer_bytes(job) < 8 << 20
 
 
 def test_buffers_are_reused_and_never_overlap(client, job):
@@ -151,6 +159,7 @@ def test_fake_put_stores_distinct_generated_rows(client):
         (lambda client: client.put("items", [1, 2], np.ones((1, 4))), ValueError, r"\(2, 4\)"),
         (lambda client: client.update("items", [1], np.ones((1, 4)), lr=-1), ValueError, "lr"),
         (lambda client: client.update("items", [1, 2], [[1] * 4, [np.nan] * 4]), FloatingPointError, "items"),
+        (lambda client: client.receive_buffer((1 << 70, 4)), ValueError, "at most"),
         (lambda client: client.barrier("epoch", 0), ValueError, "parties"),
         (lambda client: rt.ParameterClient(shard=3), ValueError, "0 to 2"),
         (lambda client: rt.ParameterServer(), ValueError, "already has"),

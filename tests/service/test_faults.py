@@ -85,6 +85,8 @@ def test_a_client_waits_while_the_shards_queue_is_full(children, job):
     for _ in range(1024):
         client.put_async("items", [1], ONES).cancel()
 
+    with pytest.raises(rt.Timeout, match="full"):
+        rt.ParameterClient(shard=0, timeout=0.05).get_async("items", [1])
     with ThreadPoolExecutor() as pool:
         blocked = pool.submit(client.get_async, "items", [1])
         with pytest.raises(TimeoutError):

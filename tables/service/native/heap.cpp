@@ -61,9 +61,9 @@ bool Heap::needs_pages(Range range) const { return range.offset + range.bytes > 
 void Heap::add_pages(Range range) {
   std::byte* const start = mapping_->grow(range.offset + range.bytes) + range.offset;
   const uintptr_t end = reinterpret_cast<uintptr_t>(start + range.bytes);
-  if (advise(page_floor(start), end, kPopulateWrite) == 0 || errno == EINVAL) return;
   struct statvfs space{};
-  statvfs("/dev/shm", &space);
+  statvfs("/dev/shm", &space);  // for the error, and now: a failed attempt takes what is free
+  if (advise(page_floor(start), end, kPopulateWrite) == 0 || errno == EINVAL) return;
   throw Fault("out_of_shared_memory", {{"needed", range.bytes}, {"free", space.f_bavail * space.f_frsize}});
 }
 

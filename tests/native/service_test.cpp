@@ -1,0 +1,114 @@
+// Clients keep puts and gets in flight on several shards. Each get must see exactly the put before it.
+#include <algorithm>
+#include <deque>
+#include <random>
+
+#include "shm/native/fault.hpp"
+#include "tables/service/native/channel.hpp"
+#include "tables/service/native/heap.hpp"
+#include "tables/service/native/shard.hpp"
+#include "tests/native/support.hpp"
+
+using namespace rt;
+using namespace rt::service;
+using namespace rt::testing;
+
+namespace {
+
+constexpr size_t kDim = 3, kKeys = 40, kInFlight = 16;
+constexpr int kShards = 3, kClients = 2, kRequests = 3000;
+
+struct Flight {
+  Ticket ticket;
+  Heap::Range range;
+  std::span<float> rows;
+  float expected;
+};
+
+std::shared_ptr<Handles> make_table(uint64_t identity, std::shared_ptr<Roster> roster) {
+  const Shape shape{.weight_bytes = kDim * sizeof(float), .rows = kKeys};
+  const auto mapping = make_mapping(Layout(shape).bytes(kKeys));
+  const auto store = std::make_shared<Store>("table", shape, mapping, nullptr, roster, nullptr);
+  const auto table =
+      std::make_shared<Table>(Table{store, kDim, Element::kFloat32, Combiner::kSum, {}, std::nullopt, identity});
+  return std::make_shared<Handles>(Handles{table, table});
+}
+
+std::byte* place(Heap& heap, Heap::Range range) {
+  if (heap.needs_pages(range)) heap.add_pages(range);
+  return heap.locate(range);
+}
+
+void land_oldest(Channel& channel, Heap& heap, std::deque<Flight>& flights) {
+  const Flight flight = flights.front();
+  Ledger& ledger = channel.ledger();
+  Deadline deadline(60);
+  while (ledger.collect().empty()) CHECK(ledger.wait_beyond(ledger.collected(), deadline));
+  CHECK(ledger.collect().front() == flight.ticket);
+  channel.conclude(flight.ticket);
+  ledger.close(flight.ticket);
+  CHECK(std::ranges::all_of(flight.rows, [&](float value) { return value == flight.expected; }));
+  heap.give_back(flight.range);
+  flights.pop_front();
+}
+
+void run_client(uint64_t id, Channel& channel, Heap& heap) {
+  const Heap::Range keys = heap.take(kKeys * sizeof(uint64_t));
+  std::ranges::generate_n(reinterpret_cast<uint64_t*>(place(heap, keys)), kKeys, [key = 0]() mutable { return key++; });
+  std::mt19937 random(id);
+  std::deque<Flight> flights;
+  float latest = 0;
+  for (int number = 0; number < kRequests; ++number) {
+    if (flights.size() == kInFlight) land_oldest(channel, heap, flights);
+    const bool writes = random() % 4 == 0;
+    const size_t count = writes ? kKeys : random() % kKeys;
+    const Heap::Range range = heap.take(count * kDim * sizeof(float));
+    const std::span rows(reinterpret_cast<float*>(place(heap, range)), count * kDim);
+    std::ranges::fill(rows, writes ? ++latest : -1);
+    Order order{};
+    order.operation = writes ? Operation::kPut : Operation::kGet;
+    order.ticket = channel.ledger().open(number, 1);
+    order.table = id;
+    order.keys = keys.offset;
+    order.count = count;
+    order.rows = range.offset;
+    order.rows_bytes = rows.size_bytes();
+    while (!channel.try_send(order)) channel.wait_for_room();
+    flights.push_back({order.ticket, range, rows, latest});
+  }
+  while (!flights.empty()) land_oldest(channel, heap, flights);
+}
+
+}  // namespace
+
+int main() {
+  const Job job;
+  const auto server = job.join();
+  const auto known = std::make_shared<Directories>();
+  std::vector<std::shared_ptr<Mapping>> queues;
+  std::deque<Shard> shards;
+  std::vector<std::jthread> threads;
+  for (int index = 0; index < kShards; ++index) {
+    Shard& shard = shards.emplace_back(queues.emplace_back(make_mapping(shard_bytes(), true)), server, known);
+    threads.emplace_back([&shard] {
+      try {
+        shard.serve();
+        CHECK(!"every session and table is known");
+      } catch (const Fault& fault) {
+        CHECK(fault.name == std::string_view("stopped"));
+      }
+    });
+  }
+  in_threads(kClients, [&](int id) {
+    const auto desk = make_mapping(desk_bytes(), true), buffers = make_mapping(1, true);
+    known->tables.set(id, make_table(id, server));
+    known->sessions.set(id, std::make_shared<Session>(desk, buffers, server));
+    Channel channel(id, desk, queues, job.join(), server->self());
+    Heap heap(buffers);
+    run_client(id, channel, heap);
+  });
+  for (Shard& shard : shards) {
+    CHECK(shard.received() > 0);
+    shard.stop();
+  }
+}
