@@ -18,6 +18,7 @@ from ringtable.tables import inputs
 from ringtable.tables.config import TableConfig
 from ringtable.tables.initializers import Constant
 from ringtable.tables.optim import SGD, Optimizer
+from ringtable.tables.replicas import require_one_host
 from ringtable.tables.service import protocol
 from ringtable.tables.service.connection import AT_BARRIER, Connection, closed_error, find_server
 from ringtable.tables.settings import whole_number
@@ -53,6 +54,7 @@ class ParameterClient:
         connect_timeout: float | None = 0,
     ) -> None:
         self.job, self.timeout = job_name(job), seconds(timeout)
+        require_one_host(self.job, "A parameter client")
         self._server = find_server(self.job, connect_timeout)
         self.shards: int = self._server.metadata["shards"]
         self.shard = None if shard is None else whole_number("ParameterClient: shard", shard, 0, self.shards - 1)

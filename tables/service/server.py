@@ -12,6 +12,7 @@ from ringtable.shm.errors import NotFound
 from ringtable.shm.job import JobLike, hold, job_name
 from ringtable.shm.segment import Segment
 from ringtable.shm.waiting import poll
+from ringtable.tables.replicas import require_one_host
 from ringtable.tables.service import protocol
 from ringtable.tables.service.barriers import Barriers, Party
 from ringtable.tables.settings import whole_number
@@ -31,6 +32,7 @@ class ParameterServer:
     def __init__(self, *, job: JobLike = None, shards: int = 1) -> None:
         self.shards = whole_number("ParameterServer: shards", shards, 1, MAX_SHARDS)
         self.job = job_name(job)
+        require_one_host(self.job, "A parameter server")
         self._pid = os.getpid()
         self._roster = hold(self.job).roster
         self._known = _native.Directories()
