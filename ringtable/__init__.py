@@ -1,7 +1,76 @@
 """Shared embedding tables and allreduce for training recommenders on one Linux host."""
 
-from ringtable.collectives import *  # noqa: F403
-from ringtable.executor import *  # noqa: F403
-from ringtable.launcher import *  # noqa: F403
-from ringtable.shm import *  # noqa: F403
-from ringtable.tables import *  # noqa: F403
+from ringtable.collectives import Group, init, metrics, split_batch
+from ringtable.executor import ExecutorGroup
+from ringtable.launcher import launch
+from ringtable.shm import (
+    CheckpointError,
+    CollectiveMismatch,
+    Error,
+    Job,
+    NotFound,
+    OutOfSharedMemory,
+    PeerDied,
+    Queue,
+    Request,
+    TableFull,
+    Timeout,
+    WorkerFailed,
+    shared_array,
+    wait_all,
+    wait_any,
+)
+from ringtable.tables import (
+    EmbeddingCollection,
+    FeatureConfig,
+    ParameterClient,
+    ParameterServer,
+    Ragged,
+    Sparse,
+    Table,
+    TableConfig,
+    downpour,
+    hash_keys,
+    initializers,
+    load,
+    optim,
+    save,
+)
+
+__all__ = [
+    "CheckpointError",
+    "CollectiveMismatch",
+    "EmbeddingCollection",
+    "Error",
+    "ExecutorGroup",
+    "FeatureConfig",
+    "Group",
+    "Job",
+    "NotFound",
+    "OutOfSharedMemory",
+    "ParameterClient",
+    "ParameterServer",
+    "PeerDied",
+    "Queue",
+    "Ragged",
+    "Request",
+    "Sparse",
+    "Table",
+    "TableConfig",
+    "TableFull",
+    "Timeout",
+    "WorkerFailed",
+    "downpour",
+    "hash_keys",
+    "init",
+    "initializers",
+    "launch",
+    "load",
+    "metrics",
+    "optim",
+    "save",
+    "shared_array",
+    "split_batch",
+    "wait_all",
+    "wait_any",
+]

@@ -49,6 +49,7 @@ class SparseTable(DownpourTable, settings=SparseSettings):
         self._types = config._row_types()
 
     def __len__(self) -> int:
+        """The number of keys that the table holds."""
         return len(self._store)
 
     def pull(self, keys: Any) -> NDArray[np.float32]:
