@@ -44,7 +44,7 @@ def _header(file: str) -> files.Header:
 
 def _job(prefix: str) -> Facts:
     name = _header(names.anchor_file(prefix)).job
-    job: Facts = {"name": name, "live": is_held(prefix), "bytes": bytes_held(prefix), "pids": sorted(_pids(name))}
+    job: Facts = {"name": name, "live": is_held(prefix), "bytes": bytes_held(prefix), "pids": sorted(set(_pids(name)))}
     job |= {heading: [] for heading, _ in _LISTED.values()}
     for file in names.segment_files(prefix):
         with contextlib.suppress(*_VANISHED):
