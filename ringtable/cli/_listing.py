@@ -19,11 +19,11 @@ def _job_lines(job: Facts) -> Iterator[str]:
     state = "live" if job["live"] else "held by no process; `ringtable clean` removes it"
     pids = f", pids {_numbers(job['pids'])}" if job["pids"] else ""
     yield f"Job {printable(job['name'])}: {format_bytes(job['bytes'])}, {state}{pids}"
-    yield from _columns([_table_row(table) for table in job["tables"]])
+    yield from columns([_table_row(table) for table in job["tables"]])
     for group in job["groups"]:
-        yield from _columns([_rank_row(group, rank) for rank in group["ranks"]])
+        yield from columns([_rank_row(group, rank) for rank in group["ranks"]])
     others = [(kind, thing) for kind in ("array", "queue") for thing in job[f"{kind}s"]]
-    yield from _columns(
+    yield from columns(
         [{"OTHER": thing["name"], "KIND": kind, "MEMORY": format_bytes(thing["bytes"])} for kind, thing in others]
     )
 
@@ -63,7 +63,7 @@ def _numbers(numbers: Sequence[int]) -> str:
     return ", ".join(map(str, numbers))
 
 
-def _columns(rows: list[Facts]) -> Iterator[str]:
+def columns(rows: list[Facts]) -> Iterator[str]:
     if rows:
         lines = [list(rows[0]), *([printable(str(cell)) for cell in row.values()] for row in rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
