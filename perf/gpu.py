@@ -13,12 +13,13 @@ import ringtable as rt
 from perf.harness import Report, elapsed, side_by_side
 
 ROWS, DIM, BAG = 4_000_000, 128, 32
-LOOKUP_BAGS, TRAINING_BAGS = 65_536, 16_384
+LOOKUP_BAGS, TRAINING_BAGS = 131_072, 16_384
 ALLREDUCE_BYTES = 64 << 20
 ROW_BYTES = 4 * DIM
 
 METHOD = f"""\
-A float32 table of {ROWS:,} rows of {DIM}, bags of {BAG} uniform ids, inputs already on the GPU. Times are wall-clock,
+A float32 table of {ROWS:,} rows of {DIM}, bags of {BAG} uniform ids, inputs already on the GPU: {LOOKUP_BAGS:,} bags
+in a lookup, and {TRAINING_BAGS:,} in a training step. Times are wall-clock,
 from Python, with ringtable's checks on and the GPU idle at the start and the end. Bandwidth counts the rows read and
 written, as it does for the copy. PyTorch runs `EmbeddingBag(sparse=True)` with `torch.optim.Adagrad`, on the same
 ids and output gradients. The allreduce is between two processes on the one GPU, and Gloo gets CUDA tensors.

@@ -29,8 +29,12 @@ def on_gpu(array: Any) -> bool:
     """Whether this is an array in CUDA memory. Asking loads no library."""
     if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
         return False
-    is_cuda: bool | None = getattr(array, "is_cuda", None)  # torch's quick answer
-    return array.__dlpack_device__()[0] in _DLPACK_GPU if is_cuda is None else is_cuda
+    if (is_cuda := getattr(array, "is_cuda", None)) is not None:  # torch's quick answer
+        return bool(is_cuda)
+    try:
+        return array.__dlpack_device__()[0] in _DLPACK_GPU
+    except (TypeError, ValueError, BufferError):  # Arrow's for strings, say; whoever takes the array reports it
+        return False
 
 
 def off_gpu(array: Any) -> Any:

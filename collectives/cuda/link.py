@@ -10,7 +10,6 @@ import os
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from multiprocessing import util
 from typing import Any
 
 import cupy
@@ -84,7 +83,7 @@ class Link:
         first = parts[0].ctypes.data
         with group._checking():
             runtime.hostRegister(first, sum(map(len, parts)), _PORTABLE_AND_MAPPED)
-            util.Finalize(self, _unpin, args=(parts, self.device))
+            gpu.when_collected(self, lambda: _unpin(parts))
             mapped = runtime.pointerGetAttributes(first).devicePointer
         self._communicator.agree(Collective.buffer, None)
         self.stages = [mapped + part.ctypes.data - first for part in parts]
@@ -198,7 +197,6 @@ class Link:
                 time.sleep(_NAP)
 
 
-def _unpin(parts: Sequence[Any], device: int) -> None:
-    with cupy.cuda.Device(device):
-        runtime.deviceSynchronize()
-        runtime.hostUnregister(parts[0].ctypes.data)
+def _unpin(parts: Sequence[Any]) -> None:
+    runtime.deviceSynchronize()
+    runtime.hostUnregister(parts[0].ctypes.data)

@@ -3,25 +3,27 @@
 They are only ever polled from the host. A stream that waited on one would hang for good if its process were killed.
 """
 
-from multiprocessing import util
+import functools
 
-import cupy
 from cupy.cuda import runtime
 
-from ringtable.shm.cuda.runtime import stream
+from ringtable.shm.cuda.runtime import stream, when_collected
 
 _NOT_READY = 600  # cudaErrorNotReady
 
 
 class Event:
-    """A new event on the current GPU, or another process's, given its `handle`."""
+    """A new event on the current GPU, or another process's, given its `handle`.
+
+    An event must outlive every import of it, so a new one lasts until its process ends.
+    """
 
     def __init__(self, handle: bytes | None = None) -> None:
         if handle is None:
             self._event = runtime.eventCreateWithFlags(runtime.eventDisableTiming | runtime.eventInterprocess)
         else:
             self._event = runtime.ipcOpenEventHandle(handle)
-        util.Finalize(self, _destroy, args=(self._event, runtime.getDevice()))
+            when_collected(self, functools.partial(runtime.eventDestroy, self._event))
 
     def handle(self) -> bytes:
         return bytes(runtime.ipcGetEventHandle(self._event))
@@ -35,8 +37,3 @@ class Event:
         if status != _NOT_READY:
             runtime.check_status(status)
         return status != _NOT_READY
-
-
-def _destroy(event: int, device: int) -> None:
-    with cupy.cuda.Device(device):
-        runtime.eventDestroy(event)

@@ -142,12 +142,12 @@ def attach(segment: Segment, device: int | None = None) -> DeviceMemory:
 
 def _map_own(allocation: _Allocation) -> DeviceMemory:
     memory = DeviceMemory(allocation.segment, allocation.address, allocation.device)
-    util.Finalize(memory, free_unused)
+    with cupy.cuda.Device(allocation.device):
+        gpu.when_collected(memory, free_unused)
     return memory
 
 
 def _close(address: int, device: int, locks: LockFile) -> None:
-    # A context that an error has ruined cannot close anything, and has already told its user.
     with locks, contextlib.suppress(runtime.CUDARuntimeError), cupy.cuda.Device(device):
         runtime.deviceSynchronize()
         runtime.ipcCloseMemHandle(address)

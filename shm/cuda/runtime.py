@@ -1,7 +1,11 @@
 """Choosing a GPU, and moving arrays on it. All work goes on CuPy's current stream."""
 
+import contextlib
 import functools
 import math
+import os
+import weakref
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import cupy
@@ -27,6 +31,19 @@ def checked_device(device: int) -> int:
     if device >= count:
         raise ValueError(f"There is no cuda:{device}: this process sees {count} GPUs. Check CUDA_VISIBLE_DEVICES.")
     return device
+
+
+def when_collected(thing: object, release: Callable[[], object]) -> None:
+    """Call `release` on the GPU that is current now: but not in a forked child, nor at exit, which frees everything."""
+    born, device = os.getpid(), runtime.getDevice()
+
+    def run() -> None:
+        if os.getpid() == born:
+            # A context that an error has ruined can release nothing, and has already told its user.
+            with contextlib.suppress(runtime.CUDARuntimeError), cupy.cuda.Device(device):
+                release()
+
+    weakref.finalize(thing, run).atexit = False
 
 
 def as_cupy(array: Any) -> DeviceArray:

@@ -190,7 +190,8 @@ class DeviceStore(RowStore):
 
     def mark(self) -> Cursor:
         self.native.require_writable()
-        self._state[_EPOCH] += 1
+        with self.writing(0):  # outwaits the kernel of a dead writer, whose rows would get the old epoch
+            self._state[_EPOCH] += 1
         return {"store": self.segment.token, "epoch": self.epoch, "removals": 0}
 
     def removed_since(self, cursor: Cursor) -> NDArray[np.uint64] | None:

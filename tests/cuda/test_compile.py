@@ -83,3 +83,26 @@ def test_the_standin_has_no_name_constant_or_parameter_that_cupy_lacks():
             assert offered == real[name], name
         elif real[name]:
             assert [each for each in real[name] if each in offered] == offered, name
+
+
+def test_views_of_a_shared_array_pickle_as_handles_with_the_real_cupy():
+    """CuPy describes memory without touching it, so any address will do."""
+    checked = run_python(
+        """
+        import numpy as np
+        from ringtable.shm.cuda import array, memory, runtime
+
+        class Mapping:
+            segment, address, nbytes, device = "segment", 1 << 30, 1 << 21, 0
+
+        memory.attach = lambda segment: Mapping()
+        whole = array.view_of("segment", (4, 3), np.dtype("bfloat16"))
+        rebuild, arguments = whole[::-2, 1].__reduce_ex__(5)
+        assert (rebuild, arguments) == (array.view_of, ("segment", (2,), whole.dtype, 20, (-12,)))
+        again = rebuild(*arguments)
+        assert (again.data.ptr, again.strides, again.device.id) == ((1 << 30) + 20, (-12,), 0)
+        empty = runtime.view(0, 0, None, (0, 3), np.dtype("float32"))
+        assert runtime.packed(empty) is empty and type(empty.data.ptr) is type(empty.nbytes) is int
+        """
+    )
+    assert checked.returncode == 0, checked.stderr

@@ -1,5 +1,6 @@
 """What only the stand-in can do: stop a process at a chosen point inside a kernel."""
 
+import os
 import pickle
 import signal
 from pathlib import Path
@@ -15,13 +16,17 @@ from tests.support import eventually
 BEFORE_WRITING, HALF_WRITTEN = 32 + 8, 3 * 32 - 5
 
 
-def _write_until(handle, fence, number):
+def _stop_at(fence):
     from cupy import _kernels
 
+    for library in _kernels.libraries:
+        library.signal_at_fence(fence, int(signal.SIGSTOP))
+
+
+def _write_until(handle, fence):
     table = pickle.loads(handle)
     table.update([1], -np.ones((1, 40)))
-    for library in _kernels.libraries:
-        library.signal_at_fence(fence, int(number))
+    _stop_at(fence)
     table.update([0], -np.ones((1, 40)))
 
 
@@ -37,7 +42,7 @@ def _stored_row():
 @pytest.mark.parametrize("fence", [BEFORE_WRITING, HALF_WRITTEN])
 def test_a_row_that_a_writer_has_open_reads_as_old_and_is_put_back_after_its_death(gpu, fence):
     handle, writer = gpu.call(counting_table), gpu.start()
-    writer.begin(_write_until, handle, fence, signal.SIGSTOP)
+    writer.begin(_write_until, handle, fence)
     eventually(lambda: _stopped(writer.process))
     assert len(np.unique(gpu.call(_stored_row))) == (2 if fence == HALF_WRITTEN else 1)
     old = [[0, 1, 0, 0], [0, -1, 0, 0]]
@@ -45,3 +50,37 @@ def test_a_row_that_a_writer_has_open_reads_as_old_and_is_put_back_after_its_dea
     writer.kill()
     np.testing.assert_array_equal(gpu.call(whole_rows, True), old)
     np.testing.assert_array_equal(gpu.call(whole_rows, False), old)
+
+
+def _read_with_a_stop():
+    table = rt.Table.attach("t", readonly=True)
+    table.lookup([0])
+    _stop_at(32 + 16)  # half the lanes have copied their columns
+    return table.lookup([0]).get()
+
+
+def _step_row():
+    rt.Table.attach("t").update([0], -np.ones((1, 40)))
+
+
+def test_a_reader_that_a_writer_overtakes_reads_the_row_again(gpu):
+    gpu.call(counting_table)
+    reader = gpu.start()
+    reader.begin(_read_with_a_stop)
+    eventually(lambda: _stopped(reader.process))
+    gpu.call(_step_row)
+    os.kill(reader.process.pid, signal.SIGCONT)
+    np.testing.assert_array_equal(reader.result(), np.ones((1, 40)))
+
+
+def test_the_other_writers_wait_for_one_that_is_inside_its_kernel(gpu):
+    handle, writer, other = gpu.call(counting_table), gpu.start(), gpu.workers[1]
+    other.call(_step_row)
+    writer.begin(_write_until, handle, HALF_WRITTEN)
+    eventually(lambda: _stopped(writer.process))
+    other.begin(_step_row)
+    assert other.busy(0.8)
+    os.kill(writer.process.pid, signal.SIGCONT)
+    writer.result()
+    other.result()
+    np.testing.assert_array_equal(gpu.call(whole_rows, False)[0], [3, 1, 0, 0])

@@ -195,6 +195,8 @@ def ipcOpenEventHandle(handle):
 
 
 def eventDestroy(event):
+    if _events[event].exporter is None:
+        undefined("an event is destroyed while another process may have it open")
     os.close(_events.pop(event).fd)
 
 

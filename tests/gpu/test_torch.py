@@ -1,0 +1,113 @@
+"""torch's CUDA tensors, which the stand-in cannot make. Each test is against the same work in plain torch."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+import ringtable as rt
+from tests.support import DEADLINE
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="this needs torch")
+DEVICE = "cuda:0"
+
+
+def _after_slow_work(group):
+    import torch
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for dtype in (torch.float32, torch.bfloat16, torch.int64):
+            x = torch.zeros(3, 1000, dtype=dtype, device=DEVICE)
+            torch.cuda._sleep(100_000_000)
+            x += group.rank + 1
+            column = x[:, 1]
+            assert group.allreduce(column) is column
+            assert column.tolist() == [3] * 3
+            assert group.allreduce_async(x[0, 2:]).wait(DEADLINE).unique().tolist() == [3]
+            joined = torch.from_dlpack(group.allgather(x[: group.rank, 0]))
+            assert (joined.tolist(), joined.dtype) == ([2], dtype)
+
+
+def test_collectives_follow_the_current_stream_of_torch(gpu):
+    gpu.run(2, "full", _after_slow_work)
+
+
+def _table_calls():
+    import torch
+
+    for device in (DEVICE, "cpu"):
+        table = rt.Table(rt.TableConfig(10, 8, name=device, optimizer=rt.optim.SGD(lr=1), device=device))
+        with torch.cuda.stream(torch.cuda.Stream()):
+            ids, out = torch.zeros(2, dtype=torch.int32, device=DEVICE), torch.empty(2, 8, device=DEVICE)
+            torch.cuda._sleep(100_000_000)
+            ids += 3
+            assert table.lookup(ids, out=out) is out
+            table.update(ids, torch.ones(1, 1, device=DEVICE, requires_grad=True).expand(2, 8))
+            table.update(ids[:0], out[:0])
+            torch.testing.assert_close(torch.from_dlpack(table.lookup(ids)), out - 2)
+
+
+def test_tables_follow_the_current_stream_of_torch(gpu):
+    gpu.call(_table_calls)
+
+
+def _train_like_torch(table_device):
+    import torch
+
+    import ringtable.torch
+
+    torch.manual_seed(0)
+    weight = torch.randn(20, 8)
+    options = {"mode": "mean", "padding_idx": 2}
+    ours = ringtable.torch.EmbeddingBag.from_pretrained(
+        weight, freeze=False, name="t", optimizer=rt.optim.SGD(lr=0.1), device=table_device, **options
+    ).to(DEVICE)
+    theirs = torch.nn.EmbeddingBag.from_pretrained(weight.clone(), freeze=False, **options).to(DEVICE)
+    optimizers = [torch.optim.SGD(module.parameters(), lr=0.1) for module in (ours, theirs)]
+    ringtable.torch.attach(optimizers[0], ours)
+    for _ in range(3):
+        ids, offsets = torch.randint(20, (30,), device=DEVICE), torch.tensor([0, 4, 4, 11], device=DEVICE)
+        for module, optimizer in zip((ours, theirs), optimizers, strict=True):
+            optimizer.zero_grad()
+            module(ids, offsets).square().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.state_dict()["weight"].cpu(), theirs.weight.detach().cpu())
+
+
+@pytest.mark.parametrize("table_device", [DEVICE, "cpu"])
+def test_an_embedding_bag_trains_like_that_of_torch(gpu, table_device):
+    gpu.call(_train_like_torch, table_device)
+
+
+def _distributed(rank, store):
+    import torch
+    import torch.distributed as dist
+
+    import ringtable.torch
+
+    dist.init_process_group("ringtable", init_method=Path(store).as_uri(), rank=rank, world_size=2)
+    torch.manual_seed(0)
+    weight, ids = torch.randn(20, 8), torch.randint(20, (3, 2, 5), device=DEVICE)
+    rows = ringtable.torch.Embedding.from_pretrained(
+        weight, freeze=False, name="t", optimizer=rt.optim.SGD(lr=0.1), device=DEVICE
+    )
+    ours = torch.nn.Sequential(rows, torch.nn.Linear(8, 1)).to(DEVICE)
+    theirs = torch.nn.Sequential(
+        torch.nn.Embedding.from_pretrained(weight.clone(), freeze=False), torch.nn.Linear(8, 1)
+    )
+    theirs.to(DEVICE)[1].load_state_dict(ours[1].state_dict())
+    parallel = torch.nn.parallel.DistributedDataParallel(ours)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (ours, theirs)]
+    ringtable.torch.attach(optimizers[0], parallel, group=rt.init())
+    for batch in ids:
+        for model, optimizer, own in zip((parallel, theirs), optimizers, (batch[rank], batch), strict=True):
+            optimizer.zero_grad()
+            model(own).square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours[1].weight, theirs[1].weight)
+    torch.testing.assert_close(ours[0].state_dict()["weight"].cpu(), theirs[0].weight.detach().cpu())
+    dist.barrier()
+
+
+def test_two_ranks_on_one_gpu_train_with_ddp_like_one_process(gpu, tmp_path):
+    gpu.each([gpu.start(), gpu.start()], _distributed, tmp_path / "store")
