@@ -1,7 +1,7 @@
 """`make gpu-check`: build, run tests/gpu and the GPU benchmark, and end with a table. It needs no network.
 
 It installs nothing into the Python that runs it. The wheel goes into a folder under build/, beside copies of tests/ and
-perf/, so that the tests see exactly the files that users get.
+perf/, which import it from there unless that Python has an editable install.
 """
 
 import collections
