@@ -94,7 +94,7 @@ def test_a_failure_on_one_rank_raises_on_all_and_the_group_stays_usable(new_job,
 def _save_to_a_slow_disk(group, directory):
     write = saving.write_tensors
     saving.PART_BYTES = 256
-    saving.write_tensors = lambda *args: (time.sleep(0.05), write(*args))[1]
+    saving.write_tensors = lambda *args: (time.sleep(0.08), write(*args))[1]
     table, start = make(), time.monotonic()
     rt.save(directory, [table], group=group)
     return time.monotonic() - start
