@@ -46,6 +46,7 @@ class Splits:
 def train(group: rt.Group, settings: Settings, splits: Splits, state: State, save: str | None) -> dict[str, Any]:
     """Train until validation stops improving, then score the best model on the test examples."""
     tqdm.set_lock(threading.RLock())  # its own lock is a named semaphore, which a killed run would leave behind
+    np.empty(30 << 20, np.uint8)  # once glibc has freed a block this large, it reuses a step's arrays between steps
     with threadpool_limits(1):  # so that no bit depends on the number of cores
         trainer = Trainer(group, settings, splits, state)
         if save and trainer.finished():  # a run that had ended, resumed into another folder
