@@ -43,7 +43,8 @@ def shared_device_array(
     job: JobLike, name: str, shape: tuple[int, ...], dtype: np.dtype[Any], device: int
 ) -> DeviceArray:
     checked_device(device)
-    wanted = {"shape": list(shape), "dtype": str(dtype), "gpu": bus_ids()[device]}
+    nbytes = math.prod(shape) * dtype.itemsize
+    wanted = {"shape": list(shape), "dtype": str(dtype), "bytes": nbytes, "gpu": bus_ids()[device]}
     made = []
     segment = Segment.open(
         job,
@@ -51,7 +52,7 @@ def shared_device_array(
         name,
         memory.RECORD_BYTES,
         metadata=wanted,
-        initialize=lambda new: made.append(memory.allocate(new, device, math.prod(shape) * dtype.itemsize)),
+        initialize=lambda new: made.append(memory.allocate(new, device, nbytes)),
     )
     check_same_array(segment, wanted)
     return view_of(segment, shape, dtype)

@@ -10,11 +10,10 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-import ringtable
-
 THREADS = 256  # kThreads in common.cuh
 WARP = 32
 OPTIONS = ("--std=c++17", "--fmad=false")  # no fused multiply-add, as on the CPU
+_PACKAGE = Path(__file__).parents[2]
 _MOST_BLOCKS = 1 << 16
 _INCLUDE = re.compile(r'^#include "(.+)"$|^#pragma once$', re.MULTILINE)
 
@@ -27,7 +26,7 @@ def source_of(file: str) -> str:
         if name is None or name in seen:
             return ""
         seen.add(name)
-        return _INCLUDE.sub(lambda found: expand(found[1]), (Path(ringtable.__file__).parent / name).read_text())
+        return _INCLUDE.sub(lambda found: expand(found[1]), (_PACKAGE / name).read_text())
 
     return expand(file)
 

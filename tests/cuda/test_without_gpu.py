@@ -1,7 +1,9 @@
+import json
 import os
 
 import pytest
 
+import ringtable as rt
 from tests.gpu.test_shared_tables import counting_table, rows_of
 from tests.gpu.workers import STANDIN
 from tests.support import run_python
@@ -31,19 +33,25 @@ def test_asking_for_a_gpu_that_cannot_be_had_names_the_remedy_and_takes_no_name(
     assert asked.returncode == 0, asked.stderr
 
 
-_MONITOR = """
-    import sys
-    from ringtable.tables.store import RowStore
+_LIST = """
+    import runpy
     from cupy.cuda import runtime
 
     del runtime.getDeviceCount, runtime.ipcOpenMemHandle
-    store = RowStore.attach(sys.argv[1], "table", "t", readonly=True)
-    print(len(store), store.nbytes > 321 * 3 * 16, store.counters()["lookups"])
+    runpy.run_module("ringtable", run_name="__main__")
 """
 
 
-def test_a_monitor_sees_a_table_on_a_gpu_without_touching_the_gpu(gpu):
-    gpu.call(counting_table, 321, 4)
-    gpu.call(rows_of)
-    seen = run_python(_MONITOR, gpu.job, env={**os.environ, "PYTHONPATH": str(STANDIN)})
-    assert seen.stdout == "321 True 321\n", seen.stderr
+def _make_things():
+    counting_table(321, 4)
+    rows_of()
+    rt.shared_array("a", 1000, device="cuda:0")
+
+
+def test_ls_shows_what_is_on_a_gpu_without_touching_the_gpu(gpu):
+    gpu.call(_make_things)
+    listed = run_python(_LIST, "ls", "--json", "--job", gpu.job, env={**os.environ, "PYTHONPATH": str(STANDIN)})
+    assert listed.returncode == 0, listed.stderr
+    (job,) = json.loads(listed.stdout)["jobs"]
+    assert [(table["rows"], table["lookups"]) for table in job["tables"]] == [(321, 321)]
+    assert [array["bytes"] for array in job["arrays"]] == [4000]
