@@ -19,10 +19,10 @@ class Reader:
         self._config = TableConfig(None, 1, name=table)
 
     def keys(self, given: Any) -> NDArray[np.uint64]:
-        return inputs.as_keys(self._config, off_gpu(given))
+        return inputs.as_keys(self._config, given)
 
     def floats(self, what: str, given: Any, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        return inputs.as_floats(self._config, what, off_gpu(given), shape)
+        return inputs.as_floats(self._config, what, given, shape)
 
     def require_finite(self, what: str, array: NDArray[np.float32]) -> None:
         finite = np.isfinite(array)

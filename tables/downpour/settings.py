@@ -52,9 +52,6 @@ class TableSettings(Settings):
     def _shape(self) -> Shape:
         raise NotImplementedError
 
-    def _summary(self) -> str:
-        raise NotImplementedError
-
     def _whole(self, field: str, least: int, most: int) -> None:
         self._set(field, whole_number(self._label(field), getattr(self, field), least, most))
 
@@ -132,9 +129,6 @@ class SparseSettings(TableSettings):
         weights, slots = self._row_types()
         return Shape(weights.itemsize, slots.itemsize, max_rows=self.max_rows)
 
-    def _summary(self) -> str:
-        return f"Downpour sparse, embedx_dim {self.embedx_dim}"
-
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class DenseSettings(TableSettings):
@@ -177,9 +171,6 @@ class DenseSettings(TableSettings):
     def _shape(self) -> Shape:
         weights, slots = self._row_types()
         return Shape(weights.itemsize, slots.itemsize, rows=1)
-
-    def _summary(self) -> str:
-        return f"Downpour dense, {self._size:,} values, {self.rule}"
 
     def _to_dict(self) -> dict[str, Any]:
         return {**super()._to_dict(), "shapes": {name: list(shape) for name, shape in self.shapes.items()}}

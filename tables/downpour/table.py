@@ -65,10 +65,6 @@ class DownpourTable:
     def _over(cls, store: RowStore) -> "DownpourTable":
         return cls._by_type[store.metadata["config"]["type"]](store)
 
-    @staticmethod
-    def _summary(store: RowStore) -> str:
-        return TableSettings._from_dict(store.metadata["config"])._summary()
-
     @property
     def version(self) -> int:
         """How many pushes have been applied. A group's round counts once."""
