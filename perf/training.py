@@ -19,12 +19,14 @@ from perf.harness import Report, elapsed, side_by_side
 
 FIELDS, ROWS, DIM, DENSE, BATCH = 26, 100_000, 16, 13, 1024
 LR, EPSILON, STD = 0.01, 1e-10, 0.05
-BATCHES, STEPS, ROUNDS = 100, 8, 7
+BATCHES, STEPS, ROUNDS = 100, 6, 15
 TABLE_BYTES = FIELDS * ROWS * DIM * 4 * 2  # with Adagrad's sums
 
 OURS = "ringtable, a module for each table"
 COLLECTION = "ringtable, one EmbeddingCollection"
 GLOO = "DDP over Gloo, sparse gradients"
+PLAIN_HOGWILD = "Hogwild, with torch's sparse Adagrad"
+MLP_ALONE = "The MLP alone, with no tables and no communication"
 HOGWILD = "Tuned Hogwild"
 HUGE_HOGWILD = "Tuned Hogwild on huge pages"
 
@@ -34,8 +36,9 @@ Adagrad. Each of 2 ranks has one core, one thread and batches of {BATCH:,}, of w
 processes run the contenders in turns, {STEPS} steps at a time, and a figure is the median of {ROUNDS} turns.
 
 ringtable is synchronous: DistributedDataParallel on the "ringtable" backend, and `attach` with a group. Gloo runs on
-loopback. Tuned Hogwild shares all parameters and sums, takes no lock, never waits, and updates rows by hand with
-`unique` and `index_add_`. It runs on torch's `share_memory_`, and again on ringtable's huge pages.
+loopback. Hogwild shares all parameters and sums, takes no lock and never waits. Its tuned form keeps the tables out of
+autograd, and updates rows by hand with `unique` and `index_add_`. That runs on torch's `share_memory_`, and again on
+ringtable's huge pages. Nothing that trains this MLP can be faster than the last row.
 
 Memory is the ranks' total PSS after training, less the same after training with tables of 100 rows."""
 
@@ -94,10 +97,19 @@ def with_ringtable(group, name, rows=ROWS, *, collection=False):
     return stepper(model, optimizer)
 
 
+def sparse_fields(weights):
+    return Fields(nn.Embedding.from_pretrained(weight, freeze=False, sparse=True) for weight in weights)
+
+
 def with_gloo():
-    weights = (torch.randn(ROWS, DIM) * STD for _ in range(FIELDS))
-    embeddings = Fields(nn.Embedding.from_pretrained(weight, freeze=False, sparse=True) for weight in weights)
+    embeddings = sparse_fields(torch.randn(ROWS, DIM) * STD for _ in range(FIELDS))
     model = DistributedDataParallel(Model(embeddings), process_group=dist.new_group(backend="gloo"))
+    return stepper(model, torch.optim.Adagrad(model.parameters(), lr=LR, eps=EPSILON))
+
+
+def with_no_tables():
+    rows = torch.randn(BATCH, FIELDS * DIM) * STD
+    model = Model(lambda _ids: [rows.detach().requires_grad_()])
     return stepper(model, torch.optim.Adagrad(model.parameters(), lr=LR, eps=EPSILON))
 
 
@@ -106,12 +118,23 @@ def share_mlp():
     return mlp, [torch.zeros_like(parameter).share_memory_() for parameter in mlp.parameters()]
 
 
-def with_hogwild(tables, mlp, mlp_sums):
-    """`tables` holds the weights and then the sums."""
-    weights, sums = (list(half) for half in tables)
-    optimizer = torch.optim.Adagrad(mlp.parameters(), lr=LR, eps=EPSILON)
-    for parameter, shared in zip(mlp.parameters(), mlp_sums, strict=True):
+def shared_adagrad(model, sums):
+    optimizer = torch.optim.Adagrad(model.parameters(), lr=LR, eps=EPSILON)
+    for parameter, shared in zip(model.parameters(), sums, strict=True):
         optimizer.state[parameter]["sum"] = shared
+    return optimizer
+
+
+def with_plain_hogwild(tables, mlp, mlp_sums):
+    """`tables` holds the weights and then the sums."""
+    model = Model(sparse_fields(tables[0]))
+    model.mlp = mlp
+    return stepper(model, shared_adagrad(model, [*tables[1], *mlp_sums]))
+
+
+def with_hogwild(tables, mlp, mlp_sums):
+    weights, sums = (list(half) for half in tables)
+    optimizer = shared_adagrad(mlp, mlp_sums)
 
     def step(ids, dense, clicks):
         optimizer.zero_grad()
@@ -139,8 +162,10 @@ def measure_speed(group, tables, mlp, mlp_sums):
         OURS: with_ringtable(group, "field"),
         COLLECTION: with_ringtable(group, "all", collection=True),
         GLOO: with_gloo(),
+        PLAIN_HOGWILD: with_plain_hogwild(tables, mlp, mlp_sums),
         HOGWILD: with_hogwild(tables, mlp, mlp_sums),
         HUGE_HOGWILD: with_hogwild(huge, mlp, mlp_sums),
+        MLP_ALONE: with_no_tables(),
     }
     tables.sum(), huge.sum()  # maps every page
     batches = make_batches(group.rank, ROWS)

@@ -15,11 +15,10 @@ from ringtable.collectives.hosts.meeting import meet
 from ringtable.shm.job import job_name
 from ringtable.shm.lane import Lane
 from ringtable.torch import collectives
-from ringtable.torch.tensors import on_current_stream
+from ringtable.torch.tensors import HOST, on_current_stream
 from ringtable.torch.work import Tensors, Work
 
 NAME = "ringtable"
-_HOST = torch.device("cpu")
 
 
 def register() -> None:
@@ -151,7 +150,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _start(self, opts: Any, tensors: Tensors, collective: Callable[..., Tensors], *args: Any) -> Work:
         group, inference = self._group, torch.is_inference_mode_enabled()
-        device = tensors[0].device if tensors else _HOST
+        device = tensors[0].device if tensors else HOST
         if group._communicator.inherited:
             raise messages.inherited(group.rank)
 
@@ -162,7 +161,7 @@ class ProcessGroup(dist.ProcessGroup):
         work = Work(action)
         # A callback of a future may call a collective and wait for it. GPU work belongs on the caller's stream.
         in_callback = threading.get_ident() == self._lane_thread
-        if getattr(opts, "asyncOp", True) and device == _HOST and not in_callback:
+        if getattr(opts, "asyncOp", True) and device == HOST and not in_callback:
             work.request = self._lane.submit(_native.Task(lambda: self._run_in_lane(work)), cancellable=False)
             return work
         if not in_callback:

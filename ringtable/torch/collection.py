@@ -7,7 +7,7 @@ import torch
 from ringtable import tables
 from ringtable.shm.job import JobLike
 from ringtable.torch.recording import Lookup, TableModule
-from ringtable.torch.tensors import not_compiled
+from ringtable.torch.tensors import as_array, not_compiled
 
 
 class EmbeddingCollection(TableModule):
@@ -39,7 +39,11 @@ class EmbeddingCollection(TableModule):
             for scales in nest.flatten(weights, "weights"):
                 if getattr(getattr(scales, "values", None), "requires_grad", False):
                     raise ValueError("A collection's weights get no gradient. Detach them, or use an EmbeddingBag.")
-        planned = self._collection._lookups(inputs, weights)
+        flat = [
+            as_array(ids.to(self._device)) if isinstance(ids, torch.Tensor) else ids
+            for ids in nest.flatten(inputs, "inputs")
+        ]
+        planned = self._collection._lookups(nest.pack(inputs, flat), weights)
         results = self._look_up([Lookup(*part[:5], shape) for _, part, shape in planned]) if planned else []
         outputs: list[torch.Tensor | None] = [None] * len(nest.leaves)
         for (index, _, _), result in zip(planned, results, strict=True):

@@ -88,7 +88,11 @@ class _OneTable(TableModule):
         return f"{self.num_embeddings}, {self.embedding_dim}, name={self.table.name!r}{padding}"
 
     def _ids(self, input: torch.Tensor) -> torch.Tensor:
-        ids = torch.as_tensor(input, device=self._device)
+        ids = (
+            input
+            if type(input) is torch.Tensor and input.device == self._device
+            else torch.as_tensor(input, device=self._device)
+        )
         if ids.dtype is torch.int64:
             return ids
         if ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool:

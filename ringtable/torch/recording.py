@@ -15,7 +15,7 @@ import torch
 from ringtable.tables.batch import Part, lookup_many
 from ringtable.tables.table import Table
 from ringtable.torch import state
-from ringtable.torch.tensors import as_array, on_current_stream
+from ringtable.torch.tensors import as_array, as_tensor, on_current_stream
 
 _DISCARDS_BEFORE_WARNING = 50  # more than a gradient scaler skips in a row
 
@@ -49,17 +49,22 @@ class TableModule(torch.nn.Module):
         self._stepper: Callable[[], object] | None = None  # a weak reference to the optimizer
         self._discards = 0
 
+    def _anchor(self) -> torch.Tensor:
+        """The same as `anchor`, without torch's slow search for an attribute."""
+        anchor: torch.Tensor = self._parameters["anchor"]  # type: ignore[assignment]
+        return anchor
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_records": [], "_stepper": None}  # type: ignore[no-untyped-call]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the recorded gradients."""
-        self.anchor.grad = None
+        self._anchor().grad = None
         self._forget_zeroed()
 
     def _look_up(self, lookups: Sequence[Lookup]) -> Sequence[torch.Tensor]:
         """The results, with the device and dtype that `to` has given this module."""
-        anchor = self.anchor
+        anchor = self._anchor()
         if anchor.requires_grad and torch.is_grad_enabled():
             self._forget_zeroed()
             outputs: Sequence[torch.Tensor] = _Recorded.apply(anchor, self, lookups)  # type: ignore[no-untyped-call]
@@ -70,25 +75,26 @@ class TableModule(torch.nn.Module):
         return [output.to(anchor) for output in outputs]
 
     def _read(self, lookups: Sequence[Lookup]) -> tuple[torch.Tensor, ...]:
-        outputs = tuple(torch.empty(lookup.shape, dtype=torch.float32, device=self._device) for lookup in lookups)
         with on_current_stream(self._device):
-            lookup_many([_part(lookup, output) for lookup, output in zip(lookups, outputs, strict=True)])
-        return outputs
+            results = lookup_many([(*lookup[:5], None) for lookup in lookups])
+            return tuple(as_tensor(rows.reshape(lookup.shape)) for lookup, rows in zip(lookups, results, strict=True))
 
     def _record(self, lookups: Sequence[Lookup], grads: Sequence[torch.Tensor | None]) -> None:
-        self._forget_zeroed()
-        if self.anchor.grad is None:
-            self.anchor.grad = torch.empty_like(self.anchor)
-        for lookup, grad in zip(lookups, grads, strict=True):
+        anchor = self._anchor()
+        if anchor.grad is None:
+            self._forget_zeroed()
+            anchor.grad = anchor.detach()
+        for (table, ids, offsets, weights, combiner, shape, padding), grad in zip(lookups, grads, strict=True):
             if grad is None:
                 continue
-            if lookup.padding is None:
-                grad = grad.clone(memory_format=torch.contiguous_format)  # autograd may add to it in place
+            if padding is None:
+                values = _copy(grad)  # its memory may be the caller's, or become a parameter's gradient
             else:
-                ids = torch.as_tensor(lookup.ids)
-                kept = ids != lookup.padding
-                lookup, grad = lookup._replace(ids=as_array(ids[kept])), grad[kept]
-            self._records.append(_part(lookup, grad))
+                kept = ids != padding
+                ids, values = ids[kept], as_array(grad)[kept]
+            if offsets is not None and len(shape) != 2:
+                values = values.reshape(math.prod(shape[:-1]), shape[-1])
+            self._records.append((table, ids, offsets, weights, combiner, values))
         if self._stepper is None or self._stepper() is None or self._discards >= _DISCARDS_BEFORE_WARNING:
             self._discards = 0
             warnings.warn(
@@ -100,8 +106,8 @@ class TableModule(torch.nn.Module):
             )
 
     def _forget_zeroed(self) -> None:
-        if self._records and self.anchor.grad is None:
-            self._records = []
+        if self._records and self._anchor().grad is None:
+            self._records.clear()
             self._discards += 1
 
     def _stepped_by(self, optimizer: torch.optim.Optimizer) -> None:
@@ -109,8 +115,11 @@ class TableModule(torch.nn.Module):
 
     def _take_records(self) -> list[Part]:
         self._forget_zeroed()
-        records, self._records = self._records, []
-        self.anchor.grad, self._discards = None, 0
+        records = self._records.copy()
+        self._records.clear()
+        self._anchor().grad = None
+        if self._discards:
+            self._discards = 0
         return records
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -159,14 +168,11 @@ class _Recorded(torch.autograd.Function):
         return None, None, None
 
 
-def _part(lookup: Lookup, tensor: torch.Tensor) -> Part:
-    table, ids, offsets, weights, combiner, shape, _ = lookup
-    if offsets is not None and len(shape) != 2:
-        tensor = tensor.view(math.prod(shape[:-1]), shape[-1])
-    return table, ids, offsets, weights, combiner, as_array(tensor)
-
-
 def _copy(values: Any) -> Any:
+    if values is None:
+        return None
     if isinstance(values, torch.Tensor):
-        return values.detach().clone() if values.is_cuda else as_array(values).copy()
+        return (
+            values.detach().clone(memory_format=torch.contiguous_format) if values.is_cuda else as_array(values).copy()
+        )
     return values.copy() if hasattr(values, "copy") else values

@@ -128,7 +128,7 @@ class _Stepper:
                 update_many(parts, lr, self._group, "mean")
 
     def _rate(self, optimizer: torch.optim.Optimizer, table: Table, module: TableModule) -> float | None:
-        index, first = self._schedules.get(id(module.anchor), (0, 0.0))
+        index, first = self._schedules.get(id(module._anchor()), (0, 0.0))
         if module.lr is not None or not first or table.config.optimizer is None:
             return module.lr
         factor = float(optimizer.param_groups[index]["lr"]) / first

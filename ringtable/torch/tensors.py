@@ -11,12 +11,17 @@ import torch
 
 from ringtable.shm.interop import BFLOAT16, as_numpy
 
+HOST = torch.device("cpu")
+_NO_STREAM = contextlib.nullcontext()
+
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 
 def as_array(tensor: torch.Tensor) -> Any:
     """A view that the library takes at once: NumPy's on the host, and the tensor itself on a GPU."""
-    return tensor.detach() if tensor.is_cuda else as_numpy(tensor)
+    if tensor.is_cuda:
+        return tensor.detach()
+    return as_numpy(tensor) if tensor.requires_grad or tensor.dtype is torch.bfloat16 else tensor.numpy()
 
 
 def as_tensor(array: Any) -> torch.Tensor:
@@ -30,8 +35,8 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 def on_current_stream(device: torch.device) -> AbstractContextManager[object]:
     """A block in which the library's GPU work is ordered on torch's current stream."""
-    if device.type != "cuda":
-        return contextlib.nullcontext()
+    if device == HOST:
+        return _NO_STREAM
     import cupy
 
     stream: AbstractContextManager[object] = cupy.cuda.Stream.from_external(torch.cuda.current_stream(device))
