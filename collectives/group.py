@@ -62,6 +62,7 @@ class Group:
         self.size: int = communicator.size
         self.attempt = 0
         self._local_rank, self._local_size = self.rank, self.size  # among the ranks on this host
+        self._leader = 0  # the first of those
         self._job, self._token = job, token
         self._communicator: _native.Communicator = communicator
         self._lane: Lane | None = None

@@ -43,7 +43,7 @@ class HostsCommunicator:
         self.rank, self.size, self.timeout = rank, sum(map(len, hosts)), timeout
         self._local, self._store, self._hosts = local, store, hosts
         self._host = self._host_of(rank)
-        self._neighbours = hosts[self._host]
+        self.neighbours = hosts[self._host]
         self._order = list(itertools.chain(*hosts))
         self._collective, self._calls = Collective.init, 0
         self._verdict: Verdict | None = None
@@ -97,10 +97,10 @@ class HostsCommunicator:
             self._compare(Collective.broadcast, label)
             copy = array.copy()
             data = _bytes(copy)
-            if root in self._neighbours:
-                self._local.broadcast(data, root=self._neighbours.index(root))
+            if root in self.neighbours:
+                self._local.broadcast(data, root=self.neighbours.index(root))
             self._between_hosts(lambda link: link.broadcast(data, self._host_of(root)))
-            if root not in self._neighbours:
+            if root not in self.neighbours:
                 self._local.broadcast(data)
             if root != self.rank:
                 array[...] = copy
@@ -155,9 +155,9 @@ class HostsCommunicator:
         except LinkFailed as failure:
             raise self._break(failure.verdict) from failure.__cause__
         except PeerDied as death:
-            raise self._break(Verdict(BreakageCause.died.value, [self._neighbours[death.rank or 0]])) from None
+            raise self._break(Verdict(BreakageCause.died.value, [self.neighbours[death.rank or 0]])) from None
         except Timeout as delay:
-            late = [self._neighbours[rank] for rank in delay.ranks]
+            late = [self.neighbours[rank] for rank in delay.ranks]
             raise self._break(Verdict(BreakageCause.late.value, late)) from None
         except BaseException:
             self._break(Verdict(BreakageCause.interrupted.value, [self.rank]))

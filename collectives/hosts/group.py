@@ -27,6 +27,7 @@ class HostsGroup(Group):
         self._begin(local._job, secrets.token_hex(8), HostsCommunicator(local, store, hosts, rank, timeout))
         self._local, self._store = local, store
         self._local_rank, self._local_size = local.rank, local.size
+        self._leader = self._communicator.neighbours[0]
         self._all_parcels = np.empty(0, np.uint8)
         self._room = -1
         self._communicator.agree(Collective.init, None)
@@ -41,7 +42,7 @@ class HostsGroup(Group):
         return meet(store, members.index(self.rank), len(members), self._job.name, self._communicator.timeout)
 
     def _share(self, nbytes: int, label: str) -> list[Bytes]:
-        parts = dict(zip(self._communicator._neighbours, self._on_each_host(nbytes, label), strict=True))
+        parts = dict(zip(self._communicator.neighbours, self._on_each_host(nbytes, label), strict=True))
         return [parts.get(rank, np.empty(0, np.uint8)) for rank in range(self.size)]
 
     def _on_each_host(self, nbytes: int, label: str) -> list[Bytes]:

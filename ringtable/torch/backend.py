@@ -55,16 +55,17 @@ class ProcessGroup(dist.ProcessGroup):
         self._name = self._description = ""
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
-        return self._start(opts, tensors, collectives.allreduce, tensors, self._op(opts))
+        tensors = _listed(tensors)
+        return self._start(opts, tensors, collectives.allreduce, tensors, _op(opts))
 
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        return self._start(opts, tensors, collectives.reduce, tensors[0], self._op(opts), opts.rootRank)
+        return self._start(opts, tensors, collectives.reduce, tensors[0], _op(opts), opts.rootRank)
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._start(opts, tensors, collectives.broadcast, tensors, opts.rootRank if opts else 0)
+    def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
+        tensors = _listed(tensors)
+        return self._start(opts, tensors, collectives.broadcast, tensors, getattr(opts, "rootRank", opts))
 
     def allgather(self, outputs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work:
         return self._start(opts, tensors, _each(collectives.allgather), outputs, tensors)
@@ -85,13 +86,13 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(opts, outputs, collectives.scatter, outputs[0], tensors[0] if tensors else [], opts.rootRank)
 
     def reduce_scatter(self, outputs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work:
-        return self._start(opts, outputs, _each(collectives.reduce_scatter), outputs, tensors, self._op(opts))
+        return self._start(opts, outputs, _each(collectives.reduce_scatter), outputs, tensors, _op(opts))
 
     def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Work:
-        return self._start(opts, [input], collectives.reduce_scatter_single, output, input, self._op(opts))
+        return self._start(opts, [input], collectives.reduce_scatter_single, output, input, _op(opts))
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._start(opts, inputs, _each(collectives.reduce_scatter_single), outputs, inputs, self._op(opts))
+        return self._start(opts, inputs, _each(collectives.reduce_scatter_single), outputs, inputs, _op(opts))
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
         return self._start(opts, tensors, collectives.alltoall, outputs, tensors)
@@ -145,9 +146,6 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def _op(self, opts: Any) -> str:
-        return "SUM" if opts is None else collectives.op_name(opts.reduceOp)
-
     def _start(self, opts: Any, tensors: Tensors, collective: Callable[..., Tensors], *args: Any) -> Work:
         group, inference = self._group, torch.is_inference_mode_enabled()
         device = tensors[0].device if tensors else HOST
@@ -176,6 +174,16 @@ class ProcessGroup(dist.ProcessGroup):
             work.run()
         finally:
             self._lane_thread = None
+
+
+def _listed(tensors: torch.Tensor | Tensors) -> Tensors:
+    """A group's methods also take one tensor, and then an op or a root in place of options."""
+    return [tensors] if isinstance(tensors, torch.Tensor) else tensors
+
+
+def _op(opts: Any) -> str:
+    op = getattr(opts, "reduceOp", opts)
+    return "SUM" if op is None else collectives.checked_op(getattr(op, "op", op).name)
 
 
 def _each(collective: Callable[..., Tensors]) -> Callable[..., Tensors]:

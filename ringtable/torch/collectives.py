@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ringtable.collectives import Group
 from ringtable.torch.tensors import as_array, as_tensor
@@ -15,8 +14,7 @@ _BITWISE_OPS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torc
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16)  # reduced as int32, which wraps to the same low bits
 
 
-def op_name(op: dist.ReduceOp) -> str:
-    name: str = op.op.name  # type: ignore[attr-defined]
+def checked_op(name: str) -> str:
     if name not in _OPS and name not in _BITWISE_OPS:
         raise NotImplementedError(
             f"The ringtable backend has no ReduceOp.{name}. Use {', '.join([*_OPS, *_BITWISE_OPS])}."

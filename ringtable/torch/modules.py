@@ -22,7 +22,6 @@ from ringtable.torch.recording import Lookup, TableModule
 from ringtable.torch.tensors import as_array, not_compiled
 
 _MODES = ("sum", "mean", "max")
-_TORCH_ONLY = ("max_norm", "norm_type", "scale_grad_by_freq")
 
 
 class _OneTable(TableModule):
@@ -35,23 +34,16 @@ class _OneTable(TableModule):
         padding_idx: int | None = None,
         sparse: bool = True,
         job: JobLike = None,
+        _table: Table | None = None,
         **options: Any,
     ) -> None:
-        for option in _TORCH_ONLY:
-            if options.pop(option, None) and option != "norm_type":
-                raise ValueError(f"{option} is not supported. To bound rows, give the optimizer clip_weight_max.")
-        options = {option: value for option, value in options.items() if value is not None}
-        if isinstance(options.get("dtype"), torch.dtype):
-            options["dtype"] = str(options["dtype"]).removeprefix("torch.")
-        config = TableConfig(num_embeddings, embedding_dim, name=name, **{"initializer": Normal(1.0), **options})
+        config = _table.config if _table is not None else _config(num_embeddings, embedding_dim, name, job, options)
         padding_idx = _checked_padding(padding_idx, config.rows)
-        with contextlib.suppress(NotFound):  # modules of different modes may share a table
-            config = dataclasses.replace(config, combiner=Table.attach(name, job=job).config.combiner)
-        table = Table(config, job=job)
+        table = Table(config, job=job) if _table is None else _table
         super().__init__({"": table})
         self.table, self.padding_idx = table, padding_idx
         self.num_embeddings, self.embedding_dim = config.rows, config.dim
-        if padding_idx is not None and table.version == 0:
+        if padding_idx is not None and _table is None and table.version == 0:
             zeros = np.zeros((1, config.dim), np.float32)
             _once(table, f"padding {padding_idx}", lambda: table.put([padding_idx], zeros))
 
@@ -71,9 +63,14 @@ class _OneTable(TableModule):
 
     @classmethod
     def from_table(cls, table: Table, **options: Any) -> Self:
-        """Make a module over a table that exists, such as one from `rt.load`. `options` are those of torch.nn."""
-        settings = {field.name: getattr(table.config, field.name) for field in dataclasses.fields(table.config)}
-        return cls(settings.pop("rows"), settings.pop("dim"), job=table.job, **settings, **options)
+        """Make a module over a table that exists, such as one from `rt.load`. It is frozen if the handle is read-only.
+
+        `options` are `padding_idx`, and for a bag `mode` and `include_last_offset`.
+        """
+        if unknown := options.keys() - {"padding_idx", "mode", "include_last_offset"}:
+            raise TypeError(f"from_table takes no {min(unknown)}: table {table.name!r} keeps its own config.")
+        module = cls(table.config.rows, table.config.dim, name=table.name, _table=table, **options)
+        return module.requires_grad_(not table.readonly)
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
@@ -188,6 +185,20 @@ class EmbeddingBag(_OneTable):
             per_sample_weights=None if weights is None else weights.to(rows),
             include_last_offset=True,
         )
+
+
+def _config(rows: int | None, dim: int, name: str, job: JobLike, options: dict[str, Any]) -> TableConfig:
+    options.pop("norm_type", None)  # only max_norm uses it
+    for option in ("max_norm", "scale_grad_by_freq"):
+        if options.pop(option, None):
+            raise ValueError(f"{option} is not supported. A table's optimizer has clip_weight_max and clipvalue.")
+    options = {option: value for option, value in options.items() if value is not None}
+    if isinstance(options.get("dtype"), torch.dtype):
+        options["dtype"] = str(options["dtype"]).removeprefix("torch.")
+    config = TableConfig(rows, dim, name=name, **{"initializer": Normal(1.0), **options})
+    with contextlib.suppress(NotFound):  # modules of different modes may share a table
+        config = dataclasses.replace(config, combiner=Table.attach(name, job=job).config.combiner)
+    return config
 
 
 def _checked_padding(padding_idx: int | None, rows: int | None) -> int | None:

@@ -42,7 +42,7 @@ def load(
         found = on_some_ranks(group, "load", (lambda _: loader.open(directory)) if leading else None)
         if len({checksum for _, checksum in filter(None, found)}) > 1:
             raise CheckpointError(f"The hosts see different checkpoints in {directory}. Give each the same files.")
-        leaders_folder = found[group.rank - group._local_rank if group else 0][0]
+        leaders_folder = found[group._leader if group else 0][0]
         on_some_ranks(group, "load", lambda _: loader.read_extra(leaders_folder))
         on_some_ranks(group, "load", loader.verify_or_make if leading else None)
         loader.keep_made()

@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -98,6 +99,9 @@ def call_every_collective(group):
             x = torch.tensor(group.rank)
             dist.all_reduce(x, group=subgroup)
             assert x == sum(members)
+    x = torch.tensor([group.rank, -group.rank])
+    dist.group.WORLD.allreduce(x[0], Op.MAX).wait(), dist.group.WORLD.broadcast(x[1], 1).wait()
+    assert x.tolist() == [2, -1] and functional.all_reduce(x, "sum", dist.group.WORLD).tolist() == [6, -3]
     assert dist.get_backend() == "ringtable"
     dist.destroy_process_group()
 

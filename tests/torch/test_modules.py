@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import warnings
 
 import numpy as np
@@ -125,7 +126,8 @@ def test_from_pretrained_freezes_by_default_and_undoes_no_training():
     late = rtt.Embedding.from_pretrained(weight, name="t", freeze=False, optimizer=SGD)
     assert late(IDS).requires_grad
     assert_close(late(torch.tensor(3)), weight[3] - 0.1)
-    assert_close(rtt.Embedding.from_table(late.table)(IDS), late(IDS))
+    served = rtt.Embedding.from_table(rt.Table.attach("t", readonly=True), padding_idx=1)(IDS)
+    assert torch.equal(served, late(IDS)) and not served.requires_grad
 
 
 def test_the_rate_follows_a_scheduler_unless_the_module_has_its_own():
@@ -192,6 +194,16 @@ def test_training_resumes_exactly_from_the_state_dicts(rows, dtype):
             part.load_state_dict(saved)
         train(*first, IDS), train(*second, IDS)
         assert_close(second[0].state_dict(), first[0].state_dict(), rtol=0, atol=0 if dtype is torch.float32 else 0.02)
+
+
+def test_a_copy_shares_the_table_but_not_the_gradients():
+    twins = Twins()
+    for model in twins.models:
+        model(IDS).sum().backward()
+    for clone in (copy.deepcopy(twins.models[0]), pickle.loads(pickle.dumps(twins.models[0]))):
+        clone.zero_grad()
+    twins.check(lambda _, optimizer: optimizer.step())
+    assert_close(clone(IDS), twins.theirs(IDS))
 
 
 def test_a_state_dict_that_does_not_fit_is_refused():

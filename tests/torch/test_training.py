@@ -102,6 +102,12 @@ def drift_apart(group):
     module, optimizer = make_counter("t", group)
     with pytest.raises(ValueError, match="replica"):
         module.table.update([0], [[1.0]])
+    for server in (rt.ParameterServer, rt.downpour.Server):
+        with pytest.raises(ValueError, match="cannot span hosts"):
+            server()
+    cache = rt.Table(rt.TableConfig(None, 1, name="cache", optimizer=RULES["SGD"], max_rows=9, evict="lru"))
+    with pytest.raises(ValueError, match="cannot span hosts"):
+        cache.update([0], [[1.0]], group=group)
     for ranks_that_put in ([0, 2], [0]):
         if group.rank in ranks_that_put:
             module.table.put([1], [[len(ranks_that_put)]])
@@ -115,6 +121,54 @@ def drift_apart(group):
 
 def test_hosts_never_train_separate_tables_silently():
     ranks.run("aab", drift_apart)
+
+
+def update_save_and_load(group, folder):
+    if group.rank == 1:
+        rt._native.set_isa(rt._native.Isa.baseline)
+    table = rt.Table(rt.TableConfig(None, 37, name="t", optimizer=rt.optim.RowwiseAdagrad(lr=0.1)))
+    random = np.random.default_rng(group.rank)
+
+    def step():
+        count = 600 * group.rank * (1 + table.version)
+        ids, weights = random.integers(-500, 500, count), random.random(count)
+        grads = random.normal(size=(count // 3, 37))
+        table.update_pooled(ids, np.arange(0, count + 1, 3), grads, weights=weights, group=group, op="mean")
+        return table.lookup(table.keys()).tobytes()
+
+    saved = step()
+    rt.save(folder, [table], extra={"step": 1}, group=group)
+    assert step() != saved and rt.load(folder, group=group)[1]["step"] == 1
+    assert table.lookup(table.keys()).tobytes() == saved
+    return step()
+
+
+def test_replicas_stay_identical_on_unlike_processors_and_through_a_checkpoint(tmp_path):
+    assert len(set(ranks.run("aba", update_save_and_load, tmp_path))) == 1
+
+
+def factorize(group):
+    def make(module, **options):
+        return nn.Sequential(module(ROWS, 4, **options), nn.Tanh())
+
+    ours, theirs = make(rtt.Embedding, name="t", optimizer=RULES["SGD"]), make(nn.Embedding)
+    theirs.load_state_dict(ours.state_dict())
+    for layers in (ours, theirs):
+        model = DistributedDataParallel(layers, gradient_as_bucket_view=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        if layers is ours:
+            rtt.attach(optimizer, model, group=group)
+        for step in range(3):
+            optimizer.zero_grad()
+            with model.no_sync():
+                model(torch.tensor([step, group.rank])).prod(0).sum().backward()
+            model(torch.tensor([5, group.rank])).prod(0).sum().backward()
+            optimizer.step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_model_with_nothing_but_tables_accumulates_under_ddp():
+    ranks.run(2, factorize)
 
 
 def start_with_gloo(group, folder):
