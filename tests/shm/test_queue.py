@@ -31,12 +31,14 @@ def test_a_queue_behaves_like_a_bounded_deque(job, capacity, steps):
             if isinstance(step, int) and model:
                 assert real.get_many(step, timeout=0) == [model.popleft() for _ in range(min(step, len(model)))]
             elif isinstance(step, int):
-                pytest.raises(queue.Empty, real.get_nowait)
+                with pytest.raises(queue.Empty):
+                    real.get_nowait()
             elif len(model) + len(step) <= capacity:
                 real.put_many(step, timeout=0)
                 model.extend(step)
             else:
-                pytest.raises(ValueError if len(step) > capacity else queue.Full, real.put_many, step, timeout=0)
+                with pytest.raises(ValueError if len(step) > capacity else queue.Full):
+                    real.put_many(step, timeout=0)
             assert real.qsize() == len(model)
 
 

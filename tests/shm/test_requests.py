@@ -80,7 +80,8 @@ def test_wait_raises_the_error_of_its_own_request_alone(pair):
 
     assert good.wait(support.DEADLINE) == [2.0]
     for _ in range(2):
-        pytest.raises(rt.CollectiveMismatch, bad.wait)
+        with pytest.raises(rt.CollectiveMismatch):
+            bad.wait()
 
 
 def test_an_error_that_nobody_waits_for_gives_a_warning(pair):
@@ -96,7 +97,8 @@ def test_a_death_fails_every_pending_request(pair):
     requests = [pair.issue() for _ in range(3)]
     pair.peer.kill()
     for request in requests:
-        pytest.raises(rt.PeerDied, request.wait, support.DEADLINE)
+        with pytest.raises(rt.PeerDied):
+            request.wait(support.DEADLINE)
 
 
 def test_a_dropped_request_keeps_its_buffer_until_done_and_no_longer(pair):
@@ -130,8 +132,10 @@ def test_the_caller_waits_when_all_slots_are_in_use_and_ids_never_repeat(pair):
 
 def test_wait_any_gives_the_one_that_ended_among_several_handles(job, pair):
     held, alone = pair.issue(), join_group(job, "alone", 0, 1, None)
-    pytest.raises(rt.Timeout, rt.wait_any, [held], timeout=0.01)
-    pytest.raises(rt.Timeout, rt.wait_all, [held], timeout=0.01)
+    with pytest.raises(rt.Timeout):
+        rt.wait_any([held], timeout=0.01)
+    with pytest.raises(rt.Timeout):
+        rt.wait_all([held], timeout=0.01)
     quick = alone.allreduce_async(np.ones(1))
     assert rt.wait_any([held, quick], timeout=support.DEADLINE) is quick
     pair.let_finish()
@@ -155,7 +159,8 @@ def test_a_released_request_has_no_result(pair):
     request = pair.issue()
     request.release()
     pair.let_finish()
-    pytest.raises(ValueError, request.wait).match("released")
+    with pytest.raises(ValueError, match="released"):
+        request.wait()
     support.eventually(request.done)
 
 
@@ -185,7 +190,8 @@ def test_cancel_is_true_exactly_for_the_requests_that_never_ran(job):
         requests = [table.update_async(ids, grads) for _ in range(20)]
         for request, withdrawn in [(request, request.cancel()) for request in requests[1::2]]:
             if withdrawn:
-                pytest.raises(concurrent.futures.CancelledError, request.wait)
+                with pytest.raises(concurrent.futures.CancelledError):
+                    request.wait()
                 requests.remove(request)
                 cancelled += 1
         ran += len(rt.wait_all(requests, support.DEADLINE))
