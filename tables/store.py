@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from ringtable import _native
@@ -89,9 +90,8 @@ class RowStore:
         except (KeyError, TypeError, ValueError) as error:
             raise BadSegment(f"The {segment.kind} {segment.name!r} has a damaged header. Restart its job.") from error
         segment.require(shape.bytes(self.shape.rows or 0))
-        job, token, readonly = segment.job, segment.token, segment.readonly
-        self._index = None if self.shape.rows else Segment.attach(job, "index", token, readonly=readonly)
-        self.waiting = RowStore.attach(job, "waiting", token, readonly=readonly) if self.shape.min_count > 1 else None
+        self._index = None if self.shape.rows else _attach_helper(segment, "index")
+        self.waiting = RowStore(_attach_helper(segment, "waiting")) if self.shape.min_count > 1 else None
         self.native: _native.Store = _native.Store(
             repr(segment.name),
             shape,
@@ -118,13 +118,16 @@ class RowStore:
         made: list[RowStore] = []
 
         def complete(segment: Segment) -> None:
+            helper, owner = _helper_name(segment), {"owner": segment.token}
+            for stale in ("index", "waiting"):  # of a maker that was killed
+                with contextlib.suppress(NotFound):
+                    Segment.attach(segment.job, stale, helper).unlink()
             with contextlib.ExitStack() as on_failure:
                 if not shape.rows:
-                    on_failure.callback(Segment.open(segment.job, "index", segment.token, 1, growable=True).unlink)
+                    index = Segment.open(segment.job, "index", helper, 1, metadata=owner, growable=True)
+                    on_failure.callback(index.unlink)
                 if shape.min_count > 1:
-                    on_failure.callback(
-                        cls.open(segment.job, "waiting", segment.token, shape.of_waiting_keys(), {}).unlink
-                    )
+                    on_failure.callback(cls.open(segment.job, "waiting", helper, shape.of_waiting_keys(), owner).unlink)
                 made.append(cls(segment))
                 if initialize:
                     initialize(made[0])
@@ -261,6 +264,18 @@ class RowStore:
         return _address(keys), _address(weights), _address(slots), _address(scores if self.shape.evict else None), rows
 
 
+def _helper_name(segment: Segment) -> str:
+    return xxhash.xxh3_128_hexdigest(f"{segment.kind}/{segment.name}".encode(errors="surrogatepass"))
+
+
+def _attach_helper(segment: Segment, kind: str) -> Segment:
+    with contextlib.suppress(NotFound):
+        helper = Segment.attach(segment.job, kind, _helper_name(segment), readonly=segment.readonly)
+        if helper.metadata.get("owner") == segment.token:
+            return helper
+    raise NotFound(f"The {segment.kind} {segment.name!r} of job {segment.job!r} has just been dropped.")
+
+
 def _address(array: NDArray[Any] | None) -> int:
     return 0 if array is None else array.ctypes.data
 
@@ -278,8 +293,7 @@ def paused(stores: Iterable[RowStore]) -> Iterator[None]:
     fresh = {store.segment.token: store for store in stores if store.segment.token not in held}
     with contextlib.ExitStack() as stack:
         for token in sorted(fresh):  # one order everywhere, so that two pausers cannot deadlock
-            fresh[token].native.pause()
-            stack.callback(fresh[token].native.resume)
+            stack.callback(fresh[token].native.pause().end)
             held.add(token)
             stack.callback(held.discard, token)
         for store in fresh.values():

@@ -115,7 +115,7 @@ class Table:
         return self._store.version
 
     def lookup(self, ids: Any, *, out: Any = None) -> Floats:
-        """Return the rows, with shape `ids.shape + (dim,)`. An absent key reads as its first value, and stays absent."""
+        """Return the rows, with shape `ids.shape + (dim,)`. An absent key gives its first value, and stays absent."""
         result: Floats = batch.lookup_many(((self, ids, None, None, None, out),))[0]
         return result
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <vector>
 
@@ -37,6 +38,11 @@ class Arena {
     }
     wanted_ += bytes;
     return reinterpret_cast<T*>(block_.start.get() + std::exchange(used_, used_ + bytes));
+  }
+
+  template <class T>
+  T* zeros(size_t count) {
+    return static_cast<T*>(std::memset(take<T>(count), 0, count * sizeof(T)));
   }
 
  private:

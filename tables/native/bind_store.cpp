@@ -2,6 +2,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 
 #include "shm/native/bindings.hpp"
 #include "tables/native/writer.hpp"
@@ -16,6 +17,18 @@ Chunk chunk_at(uintptr_t keys, uintptr_t weights, uintptr_t slots, uintptr_t sco
   return {reinterpret_cast<uint64_t*>(keys), reinterpret_cast<std::byte*>(weights), reinterpret_cast<std::byte*>(slots),
           reinterpret_cast<uint64_t*>(scores), rows};
 }
+
+// It also ends when it is dropped, in case Ctrl-C comes before Python has taken charge of it.
+struct Pause {
+  explicit Pause(std::shared_ptr<Store> paused) : store(std::move(paused)) { store->pause(); }
+  Pause(const Pause&) = delete;
+  ~Pause() { end(); }
+  void end() {
+    if (store) std::exchange(store, nullptr)->resume();
+  }
+
+  std::shared_ptr<Store> store;
+};
 
 Entry entry_for(bool paused) { return paused ? Entry::kAtOnce : Entry::kWhenUnpaused; }
 
@@ -42,6 +55,8 @@ RT_BINDINGS(module) {
            })
       .def("bytes", [](const Shape& self, uint64_t rows) { return Layout(self).bytes(rows); });
 
+  nb::class_<Pause>(module, "Pause").def("end", &Pause::end);
+
   nb::class_<Store> store(module, "Store");
   bind_counter<&Control::version>(store, "version");
   bind_counter<&Control::clock>(store, "clock");
@@ -66,9 +81,13 @@ RT_BINDINGS(module) {
                      self.control().dropped.store(dropped);
                    })
       .def("counters", &Store::counters)
-      .def("pause", &Store::pause, without_gil)
+      .def("pause",
+           [](std::shared_ptr<Store> self) {
+             const WithoutGil unlocked;
+             return std::make_unique<Pause>(self);
+           })
       .def("drain", &Store::drain, without_gil)
-      .def("resume", &Store::resume)
+
       .def(
           "mark",
           [](Store& self) {

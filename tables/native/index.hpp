@@ -45,10 +45,16 @@ class Index {
 
   const Bucket* home(uint64_t hash) const { return buckets_ + (hash & last_); }
 
-  // The first row that may hold the key, or kNoRow.
-  [[gnu::always_inline]] uint64_t guess(uint64_t hash) const {
-    return find(hash, [](uint64_t) { return true; });
+  // The usual case of find(): the row of the home bucket's only entry that may be the key's. Otherwise kNoRow.
+  [[gnu::always_inline]] uint64_t glance(uint64_t hash) const {
+    const Bucket& bucket = *home(hash);
+    const uint32_t found = matches(bucket, tag(hash), ~row_mask_);
+    if (found == 0 || (found & (found - 1))) [[unlikely]]
+      return kNoRow;
+    return row_of(bucket.entries[unsigned(__builtin_ctz(found))].load(std::memory_order_relaxed));
   }
+
+  bool overflowed(uint64_t hash) const { return home(hash)->passed.load(std::memory_order_relaxed); }
 
   template <class Holds>
   [[gnu::always_inline]] uint64_t find(uint64_t hash, Holds&& holds) const {

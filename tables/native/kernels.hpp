@@ -46,6 +46,7 @@ RT_PER_ISA(
     // Stores both. `scratch` has room for a row of floats.
     void first_row(const Table& table, uint64_t key, RowRef row, float* scratch);
 
+    void guess_rows(const Rows& rows, const uint64_t* keys, size_t count, uint64_t* guesses);
     void look_up(const Bags& bags, size_t first_bag, size_t last_bag);
     void step(Writer& writer, const Steps& steps, const StepSettings& settings);)
 

@@ -55,6 +55,7 @@ struct Control {
   // The lock guards the rest of this block, the index, and which rows are live.
   alignas(kCacheLine) OwnedLock structure;
   std::atomic<uint64_t> live, used;  // rows that hold a key; rows that ever did
+  bool unsettled;                    // a holder died, and nobody has yet put things right
   uint64_t free_rows;                // 1 + the first free row, whose key names the next in the same way
   uint64_t side_bytes;               // handed out from the side segment
   uint64_t log;                      // the ring of removed keys: offset in the side segment | log2 of its length
@@ -74,16 +75,19 @@ struct Control {
 //   fixed rows:   all the weights, so that a lookup reads nothing else; then for each row, word | slots
 //   hashed rows:  word | key | score, if it evicts | weights | slots
 struct Layout {
-  static constexpr size_t kKey = 8, kScore = 16, kUndoData = kCacheLine;
+  static constexpr size_t kKey = 8, kScore = 16, kFixedSlots = 8, kUndoData = kCacheLine;
+
+  static constexpr size_t fixed_head_stride(size_t slot_bytes) { return round_up(kFixedSlots + slot_bytes, 8); }
 
   explicit Layout(const Shape& shape) {
-    undo_stride = round_up(kUndoData + shape.weight_bytes + shape.slot_bytes, kCacheLine);
+    // The gap keeps one core's prefetcher off the record that another core is writing.
+    undo_stride = round_up(kUndoData + shape.weight_bytes + shape.slot_bytes, 2 * kCacheLine) + 4 * kCacheLine;
     // Short rows get many seats. Very long ones get few, for each seat takes as much memory as a row.
     const size_t fewest = std::clamp<size_t>((size_t{4} << 20) / undo_stride, 2, 32);
     seats = std::clamp<size_t>((size_t{64} << 10) / undo_stride, fewest, Control::kMostSeats);
     const size_t start = round_up(sizeof(Control) + seats * undo_stride, 4 * kCacheLine);
     if (shape.hashed()) {
-      const size_t lead = shape.evicts() ? kScore + 8 : kScore;
+      const size_t lead = shape.evicts() ? kScore + sizeof(uint32_t) : kScore;
       heads = start;
       weights = start + lead;
       slots = lead + shape.weight_bytes;
@@ -92,8 +96,8 @@ struct Layout {
       weights = start;
       weight_stride = shape.weight_bytes;
       heads = round_up(start + shape.rows * weight_stride, kCacheLine);
-      slots = 8;
-      head_stride = round_up(slots + shape.slot_bytes, 8);
+      slots = kFixedSlots;
+      head_stride = fixed_head_stride(shape.slot_bytes);
     }
   }
 

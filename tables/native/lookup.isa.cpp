@@ -1,172 +1,211 @@
 // Gathering and pooling rows. `kDim` is the width of a float32 table whose rows fit in registers, or 0 for any table.
+//
+// A reader's read(i, each) calls `each(first, count, vector)` along the row of key number i, and returns whether that
+// was the right row, and whole. If not, the bag is done again by a SureReader. So the usual loop makes no calls, and
+// its sums stay in registers.
+#include "tables/native/guesser.hpp"
 #include "tables/native/kernels.hpp"
 
 namespace rt::RT_ISA {
 namespace {
 
-// A row of floats, in registers or else in scratch memory that is padded to whole vectors.
+// What the readers share: turning a stored row into vectors.
 template <size_t kDim>
-struct Floats {
-  Floats(size_t, Arena&) {}
-  Vec vectors[kDim / kLanes];
-};
-
-template <>
-struct Floats<0> {
-  Floats(size_t dim, Arena& arena) : vectors(reinterpret_cast<Vec*>(arena.take<float>(dim))) {}
-  Vec* vectors;
-};
-
-// Reads the float32 rows of a fixed table as they are, which saves fetching their words.
-template <size_t kDim>
-class DirectReader {
+class Decoder {
  public:
-  DirectReader(const Bags& bags, size_t first, size_t last, Arena&)
-      : weights_(bags.table->store->rows().weights),
-        keys_(bags.keys),
-        dim_(bags.table->dim),
-        ahead_(prefetch_distance(bytes())),
-        last_(last) {
-    for (size_t i = first; i < std::min(first + ahead_, last); ++i) fetch(i);
-  }
+  Decoder(const Table& table, Arena& arena)
+      : table_(table),
+        dim_(table.dim),
+        bytes_(table.store->shape.weight_bytes),
+        scratch_(table.element == Element::kFloat32 ? nullptr : arena.take<float>(dim_)) {}
 
-  // Calls `each(first, count, vector)` along the row of key number `i`.
+  RT_INLINE size_t bytes() const { return kDim ? kDim * sizeof(float) : bytes_; }
+
   template <class Each>
-  RT_INLINE void read(size_t i, Each&& each) {
-    if (i + ahead_ < last_) fetch(i + ahead_);
-    const float* row = reinterpret_cast<const float*>(weights_ + keys_[i] * bytes());
+  RT_INLINE void operator()(const std::byte* stored, Each&& each) const {
     const OptimisticReads may_meet_a_writer;
+    const float* row = reinterpret_cast<const float*>(stored);
+    if (kDim == 0 && scratch_) {
+      decode_row(table_, stored, scratch_);
+      row = scratch_;
+    }
     for_vectors<kDim>(dim_, [&](size_t at, size_t count) RT_LAMBDA { each(at, count, Vec::load(row + at, count)); });
   }
 
  private:
-  RT_INLINE size_t bytes() const { return (kDim ? kDim : dim_) * sizeof(float); }
-  RT_INLINE void fetch(size_t i) const {
-    const std::byte* row = weights_ + keys_[i] * bytes();
-    if constexpr (kDim == 0) return prefetch<false>(row, bytes());
-    for (size_t line = 0; line < kDim * sizeof(float); line += kCacheLine) __builtin_prefetch(row + line);
-  }
-
-  const std::byte* const weights_;
-  const uint64_t* const keys_;
-  const size_t dim_, ahead_, last_;
+  const Table& table_;
+  const size_t dim_, bytes_;
+  float* const scratch_;
 };
 
-[[gnu::noinline]] void read_slowly(const Table& table, const Rows& rows, uint64_t key, bool absent, float* to) {
-  if (absent || !rows.read_key(key, [&](RowView row) { decode_row(table, row.weights, to); })) {
-    first_weights(table, key, to);
-  }
-}
-
-// Reads whole rows only, of any table.
-template <size_t kDim>
-class CheckedReader {
+// Unless `kChecked`, it reads rows as they are, which saves fetching their words.
+template <size_t kDim, bool kChecked>
+class FixedReader {
  public:
-  CheckedReader(const Bags& bags, size_t first, size_t last, Arena& arena)
-      : table_(*bags.table),
-        whole_(*new (arena.take<Rows>(1)) Rows(table_.store->rows())),
-        rows_(whole_),
-        keys_(bags.keys),
-        numbers_(bags.keys),
-        scratch_(arena.take<float>(table_.dim)),
-        dim_(table_.dim),
-        ahead_(prefetch_distance(rows_.weight_bytes)),
-        last_(last) {
-    if (rows_.hashed) {
-      uint64_t* guesses = arena.take<uint64_t>(last - first);
-      rows_.guess(keys_ + first, last - first, guesses);
-      numbers_ = guesses - first;
-    }
-    for (size_t i = first; i < std::min(first + ahead_, last); ++i) fetch(i);
+  RT_INLINE FixedReader(const Bags& bags, size_t, size_t, Arena& arena)
+      : decode(*bags.table, arena), rows_(bags.table->store->rows()), keys_(bags.keys) {}
+
+  RT_INLINE void fetch(size_t i) const {
+    if (kChecked) __builtin_prefetch(rows_.head(keys_[i]));
+    prefetch<false>(weights(i), decode.bytes(), decode.bytes() % kCacheLine == 0);
   }
 
   template <class Each>
-  RT_INLINE void read(size_t i, Each&& each) {
-    if (i + ahead_ < last_) fetch(i + ahead_);
-    if constexpr (kDim == 0) {
-      if (!try_copy(i, [&](const std::byte* row) RT_LAMBDA { decode(row); })) read_again(i);
-      for_vectors(dim_, [&](size_t at, size_t count) RT_LAMBDA { each(at, count, Vec::load(scratch_ + at)); });
-    } else {
-      Vec vectors[kDim / kLanes];
-      const auto load = [&](const void* row) RT_LAMBDA {
-        for_vectors<kDim>(0, [&](size_t at, size_t)
-                                 RT_LAMBDA { vectors[at / kLanes] = Vec::load(static_cast<const float*>(row) + at); });
-      };
-      if (!try_copy(i, load)) [[unlikely]] {
-        read_again(i);
-        load(scratch_);
-      }
-      for_vectors<kDim>(0, [&](size_t at, size_t) RT_LAMBDA { each(at, kLanes, vectors[at / kLanes]); });
+  RT_INLINE bool read(size_t i, Each&& each) const {
+    const uint64_t row = keys_[i];
+    // Pair row-committed, as in Rows::read().
+    const uint64_t word = kChecked ? rows_.word(row).load(std::memory_order_acquire) : 0;
+    decode(weights(i), each);
+    return !kChecked || (rows_.unchanged(row, word) & !(word & Word::kHolder));
+  }
+
+  RT_INLINE size_t prepare(size_t) const { return SIZE_MAX; }
+  RT_INLINE const uint64_t* guesses(size_t) const { return nullptr; }
+
+  const Decoder<kDim> decode;
+
+ private:
+  RT_INLINE const std::byte* weights(size_t i) const { return rows_.weights + keys_[i] * decode.bytes(); }
+
+  const Rows rows_;
+  const uint64_t* const keys_;
+};
+
+template <size_t kDim>
+using DirectReader = FixedReader<kDim, false>;
+template <size_t kDim>
+using CheckedReader = FixedReader<kDim, true>;
+
+template <size_t kDim>
+class HashedReader {
+ public:
+  RT_INLINE HashedReader(const Bags& bags, size_t first, size_t last, Arena& arena)
+      : decode(*bags.table, arena),
+        keys_(bags.keys),
+        first_(first),
+        guesses_(arena.take<uint64_t>(last - first)),
+        guesser_(*new (arena.take<Guesser>(1))
+                     Guesser(bags.table->store->rows(), keys_ + first, last - first, guesses_)),
+        heads_(guesser_.rows().heads),
+        stride_(guesser_.rows().head_stride),
+        lead_(guesser_.rows().weights - heads_) {}
+
+  // Returns how far keys may now be read and fetched, which is at least to `end`.
+  RT_INLINE size_t prepare(size_t end) const { return first_ + guesser_.advance<kDim == 16>(end - first_); }
+
+  // Short rows are asked for by the guesser, which so keeps memory busy while it computes.
+  RT_INLINE void fetch(size_t i) const {
+    if (kDim == 16 || *guesses(i) == kNoRow) return;
+    const std::byte* head = heads_ + *guesses(i) * stride_;
+    prefetch<false>(head, decode.bytes() + Layout::kScore, true);
+    __builtin_prefetch(head + lead_ + decode.bytes() - 1);
+  }
+
+  template <class Each>
+  RT_INLINE bool read(size_t i, Each&& each) const {
+    if (*guesses(i) == kNoRow) return false;
+    const std::byte* head = heads_ + *guesses(i) * stride_;
+    const auto* fields = reinterpret_cast<const std::atomic<uint64_t>*>(head);
+    // Pairs row-committed and word-first, as in Rows::read().
+    const uint64_t word = fields[0].load(std::memory_order_acquire);
+    const uint64_t key = fields[Layout::kKey / sizeof *fields].load(std::memory_order_relaxed);
+    decode(head + lead_, each);
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return fields[0].load(std::memory_order_relaxed) == word && key == keys_[i] &&
+           (word & (Word::kLive | Word::kHolder)) == Word::kLive;
+  }
+
+  RT_INLINE const uint64_t* guesses(size_t i) const { return guesses_ + (i - first_); }
+
+  const Decoder<kDim> decode;
+
+ private:
+  const uint64_t* const keys_;
+  const size_t first_;
+  uint64_t* const guesses_;
+  Guesser& guesser_;
+  const std::byte* const heads_;
+  const size_t stride_, lead_;
+};
+
+// Stores the combination of a bag's rows, and returns whether every read was good.
+template <size_t kDim, class Read>
+RT_INLINE bool pool(const Bags& bags, size_t bag, size_t dim, Vec* scratch, Read&& read) {
+  float* const out = bags.row(bag);
+  if (!bags.offsets) return read(bag, [&](size_t at, size_t count, Vec row) RT_LAMBDA { row.store(out + at, count); });
+  Vec registers[kDim ? kDim / kLanes : 1];
+  Vec* const sum = kDim ? registers : scratch;
+  const size_t first = bags.offsets[bag], last = bags.offsets[bag + 1];
+  bool whole = true;
+  for_vectors<kDim>(dim, [&](size_t at, size_t) RT_LAMBDA { sum[at / kLanes] = 0.0f; });
+  if (bags.weights) {
+    for (size_t i = first; i < last; ++i) {
+      const Vec weight = bags.weights[i];
+      whole &= read(i, [&](size_t at, size_t, Vec row) RT_LAMBDA { sum[at / kLanes] += weight * row; });
     }
+  } else {
+    for (size_t i = first; i < last; ++i) {
+      whole &= read(i, [&](size_t at, size_t, Vec row) RT_LAMBDA { sum[at / kLanes] += row; });
+    }
+  }
+  const float divisor = bags.divisor(first, last);
+  for_vectors<kDim>(dim, [&](size_t at, size_t count) RT_LAMBDA {
+    const Vec total = sum[at / kLanes];
+    (divisor == 1 ? total : divisor == 0 ? Vec(0.0f) : total / divisor).store(out + at, count);
+  });
+  return whole;
+}
+
+// Copes with absent keys, wrong guesses and rows that are being written.
+class SureReader {
+ public:
+  SureReader(const Bags& bags, Arena& arena)
+      : bags_(bags),
+        table_(*bags.table),
+        rows_(table_.store->rows()),
+        row_(arena.take<float>(table_.dim)),
+        sum_(reinterpret_cast<Vec*>(arena.take<float>(table_.dim))) {}
+
+  // `guesses`, if not null, starts with that of the bag's first key.
+  [[gnu::noinline]] void redo(size_t bag, const uint64_t* guesses) const {
+    pool<0>(bags_, bag, table_.dim, sum_, [&](size_t i, auto&& each) RT_LAMBDA {
+      const bool absent = guesses && guesses[i - bags_.start(bag)] == kNoRow;
+      if (absent || !rows_.read_key(bags_.keys[i], [&](RowView row) { decode_row(table_, row.weights, row_); })) {
+        first_weights(table_, bags_.keys[i], row_);
+      }
+      for_vectors(table_.dim, [&](size_t at, size_t count) RT_LAMBDA { each(at, count, Vec::load(row_ + at, count)); });
+      return true;
+    });
   }
 
  private:
-  RT_INLINE void decode(const std::byte* row) {
-    if (table_.element != Element::kFloat32) return decode_row(table_, row, scratch_);
-    for_vectors(dim_, [&](size_t at, size_t count)
-                          RT_LAMBDA { Vec::load(row + at * sizeof(float), count).store(scratch_ + at); });
-  }
-
-  template <class Copy>
-  RT_INLINE bool try_copy(size_t i, Copy&& copy) const {
-    const uint64_t row = numbers_[i];
-    if (row == kNoRow) return false;
-    // Pair row-committed, as in Rows::read().
-    const uint64_t word = rows_.word(row).load(std::memory_order_acquire);
-    if ((word & Word::kHolder) || (rows_.hashed && !rows_.holds(row, word, keys_[i]))) return false;
-    const OptimisticReads checked_below;
-    copy(rows_.data(row).weights);
-    return rows_.unchanged(row, word);
-  }
-
-  RT_INLINE void read_again(size_t i) { read_slowly(table_, whole_, keys_[i], numbers_[i] == kNoRow, scratch_); }
-
-  RT_INLINE void fetch(size_t i) const {
-    const uint64_t row = numbers_[i];
-    if (row == kNoRow) return;
-    __builtin_prefetch(rows_.head(row));
-    prefetch<false>(rows_.data(row).weights, kDim ? kDim * sizeof(float) : rows_.weight_bytes);
-  }
-
+  const Bags& bags_;
   const Table& table_;
-  const Rows& whole_;  // for calls, so that the address of this reader is never taken and it can stay in registers
   const Rows rows_;
-  const uint64_t *const keys_, *numbers_;
-  float* const scratch_;
-  const size_t dim_, ahead_, last_;
+  float* const row_;
+  Vec* const sum_;
 };
 
 template <size_t kDim, template <size_t> class Reader>
 void look_up_with(const Bags& shared, size_t first_bag, size_t last_bag) {
   const Bags bags = shared;
-  const size_t dim = bags.table->dim;
+  const size_t dim = bags.table->dim, first = bags.start(first_bag), last = bags.start(last_bag);
   Arena arena;
-  Reader<kDim> reader(shared, bags.start(first_bag), bags.start(last_bag), arena);
-  if (!bags.offsets) {
-    for (size_t i = first_bag; i < last_bag; ++i) {
-      reader.read(i, [out = bags.row(i)](size_t at, size_t count, Vec row) RT_LAMBDA { row.store(out + at, count); });
-    }
-    return;
-  }
-  Floats<kDim> sum(dim, arena);
+  Vec* const scratch = reinterpret_cast<Vec*>(arena.take<float>(dim));
+  const Reader<kDim> reader(bags, first, last, arena);
+  const SureReader sure(shared, arena);
+  const size_t ahead = prefetch_distance(reader.decode.bytes());
+  size_t ready = reader.prepare(std::min(first + ahead, last));
+  for (size_t i = first; i < std::min(first + ahead, last); ++i) reader.fetch(i);
+  const auto read = [&](size_t i, auto&& each) RT_LAMBDA {
+    if (i + ahead < last) reader.fetch(i + ahead);
+    return reader.read(i, each);
+  };
   for (size_t bag = first_bag; bag < last_bag; ++bag) {
-    const size_t first = bags.offsets[bag], last = bags.offsets[bag + 1];
-    for_vectors<kDim>(dim, [&](size_t at, size_t) RT_LAMBDA { sum.vectors[at / kLanes] = 0.0f; });
-    if (bags.weights) {
-      for (size_t i = first; i < last; ++i) {
-        const Vec weight = bags.weights[i];
-        reader.read(i, [&](size_t at, size_t, Vec row) RT_LAMBDA { sum.vectors[at / kLanes] += weight * row; });
-      }
-    } else {
-      for (size_t i = first; i < last; ++i) {
-        reader.read(i, [&](size_t at, size_t, Vec row) RT_LAMBDA { sum.vectors[at / kLanes] += row; });
-      }
+    if (const size_t end = std::min(bags.start(bag + 1) + ahead, last); end > ready) ready = reader.prepare(end);
+    if (!pool<kDim>(bags, bag, dim, scratch, read)) [[unlikely]] {
+      sure.redo(bag, reader.guesses(bags.start(bag)));
     }
-    const float divisor = bags.divisor(first, last);
-    for_vectors<kDim>(dim, [&](size_t at, size_t count) RT_LAMBDA {
-      const Vec total = sum.vectors[at / kLanes];
-      (divisor == 1 ? total : divisor == 0 ? Vec(0.0f) : total / divisor).store(bags.row(bag) + at, count);
-    });
   }
 }
 
@@ -190,13 +229,15 @@ void look_up_with(const Bags& bags, size_t first_bag, size_t last_bag) {
 
 }  // namespace
 
+void guess_rows(const Rows& rows, const uint64_t* keys, size_t count, uint64_t* guesses) {
+  Guesser(rows, keys, count, guesses).advance<false>(count);
+}
+
 void look_up(const Bags& bags, size_t first_bag, size_t last_bag) {
   const Store& store = *bags.table->store;
-  if (store.writable() && !store.shape.hashed() && bags.table->element == Element::kFloat32) {
-    look_up_with<DirectReader>(bags, first_bag, last_bag);
-  } else {
-    look_up_with<CheckedReader>(bags, first_bag, last_bag);
-  }
+  if (store.shape.hashed()) return look_up_with<HashedReader>(bags, first_bag, last_bag);
+  if (store.writable()) return look_up_with<DirectReader>(bags, first_bag, last_bag);
+  look_up_with<CheckedReader>(bags, first_bag, last_bag);
 }
 
 }  // namespace rt::RT_ISA

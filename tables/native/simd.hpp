@@ -147,6 +147,7 @@ struct Sum16 {
 // For rows, which are too short to be worth a call of memcpy.
 RT_INLINE void copy_words(void* to, const void* from, size_t bytes) {
   if (bytes == sizeof(float)) return void(std::memcpy(to, from, sizeof(float)));
+  if (__builtin_constant_p(bytes) && bytes <= 512) return void(std::memcpy(to, from, bytes));
   for_vectors(bytes / sizeof(float), [&](size_t at, size_t count) RT_LAMBDA {
     const Vec words = Vec::load(static_cast<const float*>(from) + at, count);
     asm("" : "+r"(to));  // or the compiler would turn the loop back into that call

@@ -97,7 +97,9 @@ template <class Rule, size_t kDim>
 void step_rows(Writer& writer, const Steps& steps, const StepSettings& settings) {
   Arena arena;
   const Stepper<Rule, kDim> stepper(steps, settings, arena);
-  writer.mutate_located<kDim * sizeof(float)>(steps.keys, steps.guesses, Absent::kAdmitByCount, stepper);
+  constexpr size_t kSlotFloats = Rule::kRowwise ? 1 : Rule::kSlots * kDim;
+  writer.mutate_located<kDim * sizeof(float), kSlotFloats * sizeof(float)>(steps.keys, steps.guesses,
+                                                                           Absent::kAdmitByCount, stepper);
 }
 
 [[maybe_unused]] bool is_plain(const Table& table) {

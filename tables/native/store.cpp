@@ -1,7 +1,7 @@
 #include "tables/native/store.hpp"
 
 #include "shm/native/fault.hpp"
-#include "tables/native/structure.hpp"
+#include "tables/native/kernels.hpp"
 
 namespace rt {
 
@@ -10,6 +10,10 @@ uint64_t Rows::find(uint64_t wanted) const {
     // Pair row-committed, with the store that makes a row live.
     return row < capacity && holds(row, word(row).load(std::memory_order_acquire), wanted);
   });
+}
+
+void Rows::guess(const uint64_t* keys, size_t count, uint64_t* rows) const {
+  RT_DISPATCH(guess_rows)(*this, keys, count, rows);
 }
 
 Store::Store(std::string name, const Shape& shape, std::shared_ptr<Mapping> main, std::shared_ptr<Mapping> side,
@@ -159,8 +163,14 @@ void Store::resume() {
 
 Cursor Store::mark() {
   require_writable();
-  const Structure locked(*this);
-  return {control_.epoch.fetch_add(1, std::memory_order_seq_cst) + 1, control_.removals};
+  Cursor cursor;
+  {
+    const Structure locked(*this);
+    // Pair stamped-or-seen, with Writer's constructor.
+    cursor = {control_.epoch.fetch_add(1, std::memory_order_seq_cst) + 1, control_.removals};
+  }
+  drain();  // a rank whose group lost its Gate may have begun since the pause did, with the old stamp
+  return cursor;
 }
 
 bool Store::removed_since(Cursor cursor, std::vector<uint64_t>& keys) {

@@ -21,15 +21,15 @@ using RowRef = RowBytes<std::byte>;
 using RowView = RowBytes<const std::byte>;
 
 // How many rows ahead of the work to ask for memory.
-inline size_t prefetch_distance(size_t row_bytes) { return std::clamp<size_t>(6144 / (row_bytes + 64), 6, 48); }
+inline size_t prefetch_distance(size_t row_bytes) { return std::clamp<size_t>(12288 / (row_bytes + 64), 6, 96); }
 
+// `aligned` says that the bytes lie in as few cache lines as they can.
 template <bool kForWriting>
-[[gnu::always_inline]] inline void prefetch(const std::byte* start, size_t bytes) {
-  const uintptr_t first = reinterpret_cast<uintptr_t>(start), end = first + std::min<size_t>(bytes, 2048);
-  for (uintptr_t line = first; line < end; line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line), kForWriting);
-  }
-  __builtin_prefetch(reinterpret_cast<const void*>(end - 1), kForWriting);
+[[gnu::always_inline]] inline void prefetch(const std::byte* start, size_t bytes, bool aligned = false) {
+  bytes = std::min<size_t>(bytes, 2048);  // by then the processor has noticed
+
+  for (size_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at, kForWriting);
+  if (!aligned) __builtin_prefetch(start + bytes - 1, kForWriting);
 }
 
 // A store's addresses in this process, as far as it had grown at one moment. They stay valid.
@@ -43,7 +43,9 @@ struct Rows {
   std::byte* head(uint64_t row) const { return heads + row * head_stride; }
   std::atomic<uint64_t>& word(uint64_t row) const { return field(row, 0); }
   std::atomic<uint64_t>& key(uint64_t row) const { return field(row, Layout::kKey); }
-  std::atomic<uint64_t>& score(uint64_t row) const { return field(row, Layout::kScore); }
+  std::atomic<uint32_t>& score(uint64_t row) const {
+    return *reinterpret_cast<std::atomic<uint32_t>*>(head(row) + Layout::kScore);
+  }
   RowRef data(uint64_t row) const { return {weights + row * weight_stride, head(row) + slots_offset}; }
   uint64_t& undo_row(size_t seat) const { return *reinterpret_cast<uint64_t*>(undos + seat * undo_stride); }
   RowRef undo(size_t seat) const {
@@ -57,17 +59,7 @@ struct Rows {
   }
   uint64_t find(uint64_t key) const;
   // For each key, the row that probably holds it, or kNoRow if none does.
-  [[gnu::always_inline]] void guess(const uint64_t* keys, size_t count, uint64_t* rows) const {
-    constexpr size_t kAhead = 32;
-    const Index local = index;
-    const uint64_t reach = capacity;
-    for (size_t i = 0; i < count; ++i) rows[i] = Index::hash(keys[i]);
-    for (size_t i = 0; i < std::min(kAhead, count); ++i) __builtin_prefetch(local.home(rows[i]));
-    for (size_t i = 0; i < count; ++i) {
-      if (i + kAhead < count) __builtin_prefetch(local.home(rows[i + kAhead]));
-      rows[i] = local.find(rows[i], [reach](uint64_t row) { return row < reach; });
-    }
-  }
+  void guess(const uint64_t* keys, size_t count, uint64_t* rows) const;
 
   // Calls `copy(word, RowView)` until one call has seen a whole row, and returns that word. Earlier calls may see
   // anything. A locked row is read from its writer's undo record, so a dead or stopped writer delays nobody.
@@ -172,7 +164,8 @@ class Store {
   void pause();
   void drain();
   void resume();
-  // These two are for the pauser. The second returns false if the record no longer reaches back to the cursor.
+  // These two are for the pauser, while it has no Writer. The second returns false if the record no longer reaches back
+  // to the cursor.
   Cursor mark();
   bool removed_since(Cursor cursor, std::vector<uint64_t>& keys);
 
@@ -200,7 +193,8 @@ class Store {
   void roll_back(size_t seat) const;
 
   struct Victim {
-    uint64_t score, key, row;
+    uint64_t rank, key, row;
+    uint32_t score;
     auto operator<=>(const Victim&) const = default;
   };
 

@@ -35,13 +35,16 @@ Structure::Structure(Store& store) : store_(store), control_(store.control()) {
   Deadline deadline(kWriterTimeout);
   const OwnedLock::Outcome outcome = control_.structure.lock(store.roster(), deadline);
   if (outcome == OwnedLock::kBusy) throw_stuck_writer(store);
+  control_.unsettled |= outcome == OwnedLock::kInherited;
   try {
     rows_ = store.rows();
   } catch (...) {
     control_.structure.unlock();
     throw;
   }
-  if (outcome == OwnedLock::kInherited && rows_.hashed) recover();
+  if (!control_.unsettled) return;
+  if (rows_.hashed) recover();
+  control_.unsettled = false;
 }
 
 void Structure::recover() {
@@ -71,8 +74,8 @@ void Structure::reserve(uint64_t count) {
   if (needed > rows_.capacity) {
     const Layout& layout = store_.layout;
     const size_t least = layout.bytes(needed);
-    // The spare page is for the segment's header. Whole huge pages are much quicker to reserve than their parts.
-    const size_t bytes = least < kHugePage / 2 ? least + least / 4 : round_up(least + 4096, kHugePage);
+    // End just past a huge page: reserving a whole one at once is much quicker than reserving most of it.
+    const size_t bytes = least < kHugePage / 2 ? least + least / 4 : round_up(least, kHugePage) + layout.head_stride;
     const uint64_t capacity = std::min((bytes - layout.heads) / layout.head_stride, limit());
     store_.main_->grow(layout.bytes(capacity));
     // Pair grown, with Store::rows().
@@ -159,7 +162,8 @@ void Structure::remove(uint64_t row) {
 void Structure::evict(uint64_t clock) {
   std::vector<Store::Victim>& victims = store_.victims_;
   // Scores only rise, so old victims still come first, except that new keys may have been written less often.
-  if (store_.victims_clock_ != clock && !victims.empty() && victims.back().score >= 2 * Score::kOneWrite) {
+  if (store_.victims_clock_ != clock && !victims.empty() &&
+      Score::writes(store_.shape.eviction, victims.back().score) > Score::kOneWrite) {
     victims.clear();
   }
   for (;;) {
@@ -183,10 +187,14 @@ void Structure::choose_victims(uint64_t clock) {
   for (uint64_t row = scramble(control_.removals) % step; row < rows; row += step) {
     if (row + 16 * step < rows) __builtin_prefetch(&rows_.score(row + 16 * step));
     sample.push_back(
-        {rows_.score(row).load(std::memory_order_relaxed), rows_.key(row).load(std::memory_order_relaxed), row});
+        {0, rows_.key(row).load(std::memory_order_relaxed), row, rows_.score(row).load(std::memory_order_relaxed)});
   }
+  const Eviction eviction = store_.shape.eviction;
+  std::atomic_thread_fence(std::memory_order_acquire);  // read the clock after the scores, so that none is ahead of it
+  const uint64_t now = control_.clock.load(std::memory_order_relaxed);
+  for (Store::Victim& victim : sample) victim.rank = Score::rank(eviction, victim.score, now);
   auto end = std::partition(sample.begin(), sample.end(), [&](const Store::Victim& victim) {
-    return (victim.score & Score::kClock) != (clock & Score::kClock);
+    return Score::age(eviction, victim.score, clock) != 0;
   });
   if (end == sample.begin()) end = sample.end();
   const auto cut = sample.begin() + std::min<size_t>(end - sample.begin(), sample.size() / kVictimShare + 1);

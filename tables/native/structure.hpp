@@ -15,14 +15,24 @@ inline constexpr double kWriterTimeout = 600;
 // Waits until a row is unlocked, rolling it back if its writer is dead, and returns its word.
 uint64_t wait_for_row(Store& store, const std::atomic<uint64_t>& word);
 
-// Higher scores stay longer. LRU scores are the clock; LFU scores are a count of writes above the clock.
+// An LRU score is the clock at the last write. An LFU score is a count of writes, above 16 bits of that clock.
 struct Score {
-  static constexpr uint64_t kOneWrite = uint64_t{1} << 40, kClock = kOneWrite - 1;
+  static constexpr uint32_t kOneWrite = 1 << 16;
 
-  static uint64_t after_write(Eviction eviction, uint64_t score, uint64_t clock) {
-    if (eviction == Eviction::kLru) return clock & kClock;
-    const uint64_t writes = score & ~kClock;
-    return std::max(writes, writes + kOneWrite) | (clock & kClock);
+  static uint32_t clock_bits(Eviction eviction) { return eviction == Eviction::kLru ? UINT32_MAX : kOneWrite - 1; }
+  static uint32_t writes(Eviction eviction, uint32_t score) { return score & ~clock_bits(eviction); }
+  static uint32_t age(Eviction eviction, uint32_t score, uint64_t clock) {
+    return (clock - score) & clock_bits(eviction);
+  }
+
+  static uint32_t after_write(Eviction eviction, uint32_t score, uint64_t clock) {
+    const uint32_t more = std::max(writes(eviction, score), writes(eviction, score + kOneWrite));
+    return more | (clock & clock_bits(eviction));
+  }
+
+  // The lowest goes first. `clock` is no earlier than the score.
+  static uint32_t rank(Eviction eviction, uint32_t score, uint64_t clock) {
+    return writes(eviction, score) | (clock_bits(eviction) - age(eviction, score, clock));
   }
 };
 

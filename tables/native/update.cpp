@@ -1,6 +1,7 @@
 #include "tables/native/update.hpp"
 
 #include <cfloat>
+#include <numeric>
 
 #include "shm/native/fault.hpp"
 #include "tables/native/threads.hpp"
@@ -14,26 +15,16 @@ size_t part_of(uint64_t key, size_t parts) { return ((key >> 3) * 0xd1342543de82
 // Eviction, admission and the row limit depend on the order of keys, so one thread takes all of such a table.
 bool divisible(const Table& table) { return !table.store->shape.max_rows && !table.store->waiting; }
 
-// Chains together the occurrences of each key, with no branch that depends on whether a key is new.
+// Lists the occurrences of keys, from number 1, and chains together those of each key.
 class Collector {
+  Arena scratch_;
+
  public:
-  Collector(const Table& table, size_t most, size_t extra_keys, Arena& kept)
+  Collector(size_t most, size_t extra_keys, Arena& kept)
       : keys(kept.take<uint64_t>(most + extra_keys + 1)),
         firsts(kept.take<uint32_t>(most + extra_keys + 1)),
-        occurrences(kept.take<Occurrence>(most + 1)) {
-    // A sparse map has few collisions, but must fit in the cache.
-    int bits = std::bit_width(most * (most < 4096 ? 6 : 2) + 1);
-    const uint64_t rows = table.store->shape.rows;
-    if (rows && rows <= uint64_t{1} << bits) {
-      bits = std::bit_width(rows - 1) | (rows == 1);
-      multiplier_ = uint64_t{1} << (64 - bits);  // every row has a slot of its own
-    }
-    shift_ = 64 - bits;
-    mask_ = (size_t{1} << bits) - 1;
-    latest_ = scratch_.take<uint32_t>(mask_ + 1);
-    std::fill_n(latest_, mask_ + 1, 0);
-    occurrence_keys_ = scratch_.take<uint64_t>(most + 1);
-  }
+        occurrences(kept.take<Occurrence>(most + 2)),
+        occurrence_keys_(scratch_.take<uint64_t>(most + 2)) {}
 
   // Keeps the keys of part `part`. With kAll there is only one part.
   template <bool kAll>
@@ -59,34 +50,35 @@ class Collector {
     listed_ = next - 1;
   }
 
-  void chain() {
-    uint32_t *const latest = latest_, *const first_of = firsts;
-    uint64_t *const listed_keys = occurrence_keys_, *const distinct = keys;
-    Occurrence* const listed = occurrences;
-    const uint64_t multiplier = multiplier_, mask = mask_, end = listed_;
-    const int shift = shift_;
-    size_t found = 0;
-    for (size_t i = 1; i <= end; ++i) {
-      const uint64_t key = listed_keys[i];
-      size_t slot = mixed(key) * multiplier >> shift;
-      size_t previous;
-      // An empty slot compares the key with itself.
-      while (previous = latest[slot], listed_keys[previous | (-size_t{previous == 0} & i)] != key) [[unlikely]] {
-        slot = (slot + 1) & mask;
+  // Each round hashes the occurrences to slots. The first key to reach a slot has it, and the others wait for the next
+  // round. Probing instead would need a branch that no processor can predict.
+  void chain(uint64_t rows) {
+    uint32_t* const latest = scratch_.take<uint32_t>(size_t{1} << slot_bits(listed_));
+    uint32_t* const waiting = scratch_.take<uint32_t>(listed_ + 1);
+    std::iota(waiting, waiting + listed_, 1);
+    occurrence_keys_[0] = 0;
+    uint64_t multiplier = 0x9e3779b97f4a7c15;
+    for (size_t left = listed_; left; multiplier = scramble(multiplier) | 1) {
+      int bits = slot_bits(left);
+      if (rows && rows <= uint64_t{1} << bits) {
+        bits = std::bit_width((rows - 1) | 1);
+        multiplier = uint64_t{1} << (64 - bits);  // every row has a slot of its own
       }
-      latest[slot] = i;
-      listed[previous].next = i;
-      distinct[found] = key;
-      first_of[found] = i;
-      found += previous == 0;
+      std::fill_n(latest, size_t{1} << bits, 0);
+      left = round(waiting, left, latest, multiplier, 64 - bits);
     }
-    count = found;
   }
 
-  bool has(uint64_t key) const {
-    size_t slot = mixed(key) * multiplier_ >> shift_;
-    while (latest_[slot] && occurrence_keys_[latest_[slot]] != key) slot = (slot + 1) & mask_;
-    return latest_[slot];
+  // Adds the rows of our part that have no occurrence, with a gradient of `zeros`.
+  void add_untouched(uint64_t rows, size_t part, size_t parts, const float* zeros) {
+    occurrences[0] = {zeros, 0, 0};
+    std::vector<bool> touched(rows);
+    for (size_t i = 0; i < count; ++i) touched[keys[i]] = true;
+    for (uint64_t row = 0; row < rows; ++row) {
+      if (touched[row] || part_of(row, parts) != part) continue;
+      keys[count] = row;
+      firsts[count++] = 0;
+    }
   }
 
   uint64_t* const keys;
@@ -95,14 +87,31 @@ class Collector {
   size_t count = 0;
 
  private:
-  static uint64_t mixed(uint64_t key) { return key ^ (key >> 32); }
+  static int slot_bits(size_t occurrences) { return std::bit_width(occurrences * (occurrences < 4096 ? 3 : 2) + 1); }
 
-  Arena scratch_;
-  uint32_t* latest_;  // a hash map to the latest occurrence of each key
-  uint64_t* occurrence_keys_;
-  uint64_t multiplier_ = 0x9e3779b97f4a7c15;
-  size_t mask_, listed_ = 0;
-  int shift_;
+  // Returns how many are still waiting.
+  size_t round(uint32_t* waiting, size_t length, uint32_t* latest, uint64_t multiplier, int shift) {
+    const uint64_t* const listed_keys = occurrence_keys_;
+    Occurrence* const listed = occurrences;
+    uint32_t *found = firsts + count, *kept = waiting;
+    for (const uint32_t i : std::span(waiting, length)) {
+      const uint64_t key = listed_keys[i];
+      uint32_t& slot = latest[key * multiplier >> shift];
+      const uint32_t previous = slot, fresh = previous == 0, ours = fresh | (listed_keys[previous] == key);
+      slot = previous ^ ((previous ^ i) & -ours);
+      listed[previous & -ours].next = i;
+      *found = *kept = i;
+      found += fresh;
+      kept += 1 - ours;
+    }
+    const size_t end = found - firsts;
+    for (size_t at = count; at < end; ++at) keys[at] = listed_keys[firsts[at]];
+    count = end;
+    return kept - waiting;
+  }
+
+  uint64_t* const occurrence_keys_;
+  size_t listed_ = 0;
 };
 
 }  // namespace
@@ -160,21 +169,12 @@ void Update::divide(size_t rank, size_t ranks) {
 void Update::collect(Share& share, Arena& arena) const {
   const Table& table = *tables_[share.table];
   const uint64_t every = table.optimizer->steps_every_row ? table.store->shape.rows : 0;
-  Collector collector(table, tallies_[share.table].occurrences + 1, every, arena);
+  Collector collector(tallies_[share.table].occurrences, every, arena);
   for (const Bags& bags : bags_[share.table]) {
     share.parts == 1 ? collector.list<true>(bags, 0, 1) : collector.list<false>(bags, share.part, share.parts);
   }
-  collector.chain();
-  if (every) {
-    float* zeros = arena.take<float>(table.dim);
-    std::fill_n(zeros, table.dim, 0);
-    collector.occurrences[0] = {zeros, 0, 0};
-  }
-  for (uint64_t row = 0; row < every; ++row) {
-    if (part_of(row, share.parts) != share.part || collector.has(row)) continue;
-    collector.keys[collector.count] = row;
-    collector.firsts[collector.count++] = 0;
-  }
+  collector.chain(table.store->shape.rows);
+  if (every) collector.add_untouched(every, share.part, share.parts, arena.zeros<float>(table.dim));
   share.steps = {&table, {collector.keys, collector.count}, collector.firsts, collector.occurrences, nullptr};
   if (!(tallies_[share.table].bound < FLT_MAX / 2)) check_sums(share.steps);
   if (!table.store->shape.hashed()) return;

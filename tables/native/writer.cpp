@@ -118,8 +118,8 @@ void locate(Store& store, std::span<const uint64_t> keys, uint64_t* guesses, Abs
 
 Writer::Writer(Store& store, Entry entry) : store_(store), seat_(store, entry), rows_(store.rows()) {
   Control& control = store.control();
-  // Relaxed: the epoch changes only during a pause, and taking the seat came after that.
-  const uint64_t stamp = control.epoch.load(std::memory_order_relaxed) << Word::kStampShift;
+  // Pair stamped-or-seen, with Store::mark(): we have the new stamp, or it waits for our seat.
+  const uint64_t stamp = control.epoch.load(std::memory_order_seq_cst) << Word::kStampShift;
   hand_ = {.undo_row = &rows_.undo_row(seat_.number()),
            .undo = rows_.undo(seat_.number()),
            .holder = seat_.number() + 1,
@@ -129,7 +129,7 @@ Writer::Writer(Store& store, Entry entry) : store_(store), seat_(store, entry), 
 }
 
 Writer::Insertion::Insertion(Writer& writer, std::span<const uint64_t> keys, const uint64_t* guesses, Absent absent)
-    : writer_(writer), keys_(keys), absent_(absent) {
+    : writer_(writer), keys_(keys), guesses_(guesses), absent_(absent) {
   Store& store = writer.store_;
   if (!store.shape.hashed()) return;
   if (writer.hand_.eviction != Eviction::kNone) {
@@ -148,7 +148,7 @@ Writer::Insertion::Insertion(Writer& writer, std::span<const uint64_t> keys, con
 bool Writer::Insertion::change_if_present(size_t i, Change change) {
   const Rows& rows = writer_.rows_;
   for (uint64_t row, word; (row = rows.find(keys_[i])) != kNoRow;) {
-    if (!writer_.lock<0>(rows, writer_.hand_, row, keys_[i], word)) continue;
+    if (!writer_.lock(rows, writer_.hand_, row, keys_[i], word)) continue;
     change(i, rows.data(row), false);
     unlock(rows, writer_.hand_, row, word);
     return true;
@@ -159,8 +159,8 @@ bool Writer::Insertion::change_if_present(size_t i, Change change) {
 void Writer::Insertion::finish(Change change) {
   if (deferred_.empty()) return;
   Store& store = writer_.store_;
-  // Wrong guesses need no lock, and must be touched before anything is evicted.
-  std::erase_if(deferred_, [&](size_t i) { return change_if_present(i, change); });
+  // A key that has moved needs no lock, and must be touched before anything is evicted.
+  std::erase_if(deferred_, [&](size_t i) { return guesses_[i] != kNoRow && change_if_present(i, change); });
   if (deferred_.empty() || absent_ == Absent::kSkip) return;
   if (!structure_) structure_.emplace(store);
   Rows& rows = writer_.rows_;
@@ -169,9 +169,12 @@ void Writer::Insertion::finish(Change change) {
     std::erase_if(deferred_, [&](size_t i) { return change_if_present(i, change); });
     keep_admitted();
   }
-  for (const size_t i : deferred_) {
+  for (size_t at = 0; at < deferred_.size(); ++at) {
+    const size_t i = deferred_[at];
+    if (at + 16 < deferred_.size()) __builtin_prefetch(rows.index.home(Index::hash(keys_[deferred_[at + 16]])), true);
     if (change_if_present(i, change)) continue;
     const uint64_t row = structure_->claim(keys_[i], writer_.hand_.clock);
+    if (row + 8 < rows.capacity) prefetch<true>(rows.head(row + 8), rows.head_stride);
     if (rows.capacity != structure_->rows().capacity || rows.index.room() != structure_->rows().index.room()) {
       rows = structure_->rows();
     }
@@ -237,7 +240,7 @@ void Writer::restore(const Chunk& chunk, uint64_t first_row) {
     copy_words(row.weights, chunk.weights + i * weight_bytes, weight_bytes);
     copy_words(row.slots, chunk.slots + i * slot_bytes, slot_bytes);
     if (!scored) return;
-    reinterpret_cast<std::atomic<uint64_t>*>(row.weights)[-1].store(chunk.scores[i], std::memory_order_relaxed);
+    reinterpret_cast<std::atomic<uint32_t>*>(row.weights)[-1].store(chunk.scores[i], std::memory_order_relaxed);
   });
   hand_.eviction = store_.shape.eviction;
 }

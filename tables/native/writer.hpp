@@ -62,31 +62,23 @@ class Writer {
     mutate_located({keys, count}, guesses.data(), absent, std::ref(change));
   }
 
-  // The second half, after locate(). `kWeightBytes`, unless 0, is the shape's.
-  template <size_t kWeightBytes = 0, class Change>
+  // The second half, after locate(). Unless `kWeightBytes` is 0, it and `kSlotBytes` are the shape's.
+  template <size_t kWeightBytes = 0, size_t kSlotBytes = 0, class Change>
   [[gnu::always_inline]] void mutate_located(std::span<const uint64_t> keys, const uint64_t* guesses, Absent absent,
                                              Change&& change) {
     Insertion insertion(*this, keys, guesses, absent);
-    const Rows rows = rows_;
-    const Hand hand = hand_;
-    const uint64_t* numbers = rows.hashed ? guesses : keys.data();
-    const size_t ahead = prefetch_distance(rows.weight_bytes + rows.slot_bytes), count = keys.size();
-    const auto fetch = [&](uint64_t row) __attribute__((always_inline)) {
-      if (row == kNoRow) return;
-      prefetch<true>(rows.head(row), rows.head_stride);
-      if (!rows.hashed) prefetch<true>(rows.data(row).weights, kWeightBytes ? kWeightBytes : rows.weight_bytes);
-    };
-    for (size_t i = 0; i < std::min(ahead, count); ++i) fetch(numbers[i]);
-    for (size_t i = 0; i < count; ++i) {
-      if (i + ahead < count) fetch(numbers[i + ahead]);
-      const uint64_t row = numbers[i];
-      uint64_t word;
-      if (row != kNoRow && lock<kWeightBytes>(rows, hand, row, keys[i], word)) [[likely]] {
-        change(i, rows.data(row), false);
-        unlock(rows, hand, row, word);
-      } else {
-        insertion.defer(i);
-      }
+    Rows rows = rows_;
+    if constexpr (kWeightBytes != 0) rows.weight_bytes = kWeightBytes, rows.slot_bytes = kSlotBytes;
+    Hand hand = hand_;
+    if (kWeightBytes == 0 || rows.hashed) {
+      change_found(rows, hand, keys, rows.hashed ? guesses : keys.data(), insertion, change);
+    } else {
+      // Spelling out what is known lets the compiler drop much of the loop.
+      rows.weight_stride = kWeightBytes;
+      rows.slots_offset = Layout::kFixedSlots;
+      rows.head_stride = Layout::fixed_head_stride(kSlotBytes);
+      hand.eviction = Eviction::kNone;
+      change_found(rows, hand, keys, keys.data(), insertion, change);
     }
     insertion.finish([change](size_t i, RowRef row, bool fresh) { change(i, row, fresh); });
   }
@@ -99,7 +91,7 @@ class Writer {
     for (uint64_t row = 0, end = store_.row_limit(); row < end; ++row) {
       const uint64_t key = rows_.hashed ? rows_.key(row).load(std::memory_order_relaxed) : row;
       uint64_t word;
-      if (!lock<0>(rows_, hand_, row, key, word)) continue;
+      if (!lock(rows_, hand_, row, key, word)) continue;
       const Verdict verdict = judge(key, rows_.data(row));
       if (verdict == Verdict::kRemove) {
         structure.try_remove(row, word | hand_.holder);
@@ -153,14 +145,40 @@ class Writer {
 
     Writer& writer_;
     const std::span<const uint64_t> keys_;
+    const uint64_t* const guesses_;
     const Absent absent_;
     std::optional<Structure> structure_;
     std::vector<size_t> deferred_;
   };
 
+  template <class Change>
+  [[gnu::always_inline]] void change_found(const Rows& rows, const Hand& hand, std::span<const uint64_t> keys,
+                                           const uint64_t* numbers, Insertion& insertion, Change& change) {
+    const size_t ahead = prefetch_distance(rows.weight_bytes + rows.slot_bytes + 64), count = keys.size();
+    const auto fetch = [&](uint64_t row) RT_LAMBDA {
+      if (rows.hashed) {
+        if (row != kNoRow) prefetch<true>(rows.head(row), rows.head_stride);
+      } else {
+        prefetch<true>(rows.head(row), rows.head_stride, std::has_single_bit(rows.head_stride));
+        prefetch<true>(rows.data(row).weights, rows.weight_bytes, rows.weight_bytes % kCacheLine == 0);
+      }
+    };
+    for (size_t i = 0; i < std::min(ahead, count); ++i) fetch(numbers[i]);
+    for (size_t i = 0; i < count; ++i) {
+      if (i + ahead < count) fetch(numbers[i + ahead]);
+      const uint64_t row = numbers[i];
+      uint64_t word;
+      if (!(rows.hashed && row == kNoRow) && lock(rows, hand, row, keys[i], word)) [[likely]] {
+        change(i, rows.data(row), false);
+        unlock(rows, hand, row, word);
+      } else {
+        insertion.defer(i);
+      }
+    }
+  }
+
   // Returns false if the row does not hold the key. The copy comes first, so a locked row always has a whole undo
   // record; the exchange fails if anyone wrote the row during the copy.
-  template <size_t kWeightBytes>
   [[gnu::always_inline]] bool lock(const Rows& rows, const Hand& hand, uint64_t row, uint64_t key, uint64_t& word) {
     // Pair word-first, with Rows::unchanged(): our last row is seen unlocked before its undo record is reused.
     std::atomic_thread_fence(std::memory_order_release);
@@ -173,7 +191,7 @@ class Writer {
       }
       if (rows.hashed && !rows.holds(row, word, key)) return false;
       const OptimisticReads checked_by_the_exchange;
-      copy_words(hand.undo.weights, rows.data(row).weights, kWeightBytes ? kWeightBytes : rows.weight_bytes);
+      copy_words(hand.undo.weights, rows.data(row).weights, rows.weight_bytes);
       copy_words(hand.undo.slots, rows.data(row).slots, rows.slot_bytes);
       // Pair undo-saved, with Rows::read().
     } while (!rows.word(row).compare_exchange_weak(word, word | hand.holder, std::memory_order_acq_rel));
@@ -184,7 +202,7 @@ class Writer {
 
   [[gnu::always_inline]] static void touch(const Rows& rows, const Hand& hand, uint64_t row) {
     if (hand.eviction == Eviction::kNone) return;
-    std::atomic<uint64_t>& score = rows.score(row);  // relaxed: a stale score only makes a poorer victim
+    std::atomic<uint32_t>& score = rows.score(row);  // relaxed: a stale score only makes a poorer victim
     score.store(Score::after_write(hand.eviction, score.load(std::memory_order_relaxed), hand.clock),
                 std::memory_order_relaxed);
   }
