@@ -1,0 +1,209 @@
+// Tables under ThreadSanitizer and AddressSanitizer, with threads in place of processes.
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "shm/native/fault.hpp"
+#include "tables/native/threads.hpp"
+#include "tables/native/update.hpp"
+#include "tests/native/support.hpp"
+
+using namespace rt;
+using namespace rt::testing;
+
+namespace {
+
+// The segments of one table, which each "process" opens with a roster of its own.
+class Shared {
+ public:
+  explicit Shared(const Shape& shape)
+      : shape_(shape),
+        main_(make_mapping(Layout(shape).bytes(shape.rows), true)),
+        side_(shape.hashed() ? make_mapping(1, true) : nullptr) {
+    if (shape.min_count > 1) waiting_ = std::make_unique<Shared>(Shape{4, 0, 0, 64, Eviction::kLru});
+  }
+
+  std::shared_ptr<Store> store(const std::shared_ptr<Roster>& roster) const {
+    return std::make_shared<Store>("t", shape_, main_, side_, roster, waiting_ ? waiting_->store(roster) : nullptr);
+  }
+
+  // Rows start at 0. With no slots, a gradient of -1 adds 1.
+  Table table(const std::shared_ptr<Roster>& roster, size_t dim, Element element = Element::kFloat32) const {
+    const bool slots = shape_.slot_bytes;
+    const Optimizer optimizer{.rule = rule_number(slots ? "Adagrad" : "Sgd"),
+                              .constants = {0, 0},
+                              .lr = 1,
+                              .limits = {-INFINITY, INFINITY, -INFINITY, INFINITY, 0},
+                              .decay_by_lr = false,
+                              .sums_repeats = true,
+                              .steps_every_row = false,
+                              .first_slots = std::vector<float>(slots, 1)};
+    return {store(roster), dim, element, Combiner::kSum, {0, Distribution::kConstant, 0, 0}, optimizer, 1};
+  }
+
+ private:
+  const Shape shape_;
+  const std::shared_ptr<Mapping> main_, side_;
+  std::unique_ptr<Shared> waiting_;
+};
+
+std::vector<uint64_t> counting(size_t count) {
+  std::vector<uint64_t> keys(count);
+  std::iota(keys.begin(), keys.end(), 0);
+  return keys;
+}
+
+void add_one(const Table& table, const std::vector<uint64_t>& keys) {
+  const std::vector<float> grads(keys.size() * table.dim, -1);
+  update(std::array{Part::rows(table, keys.data(), keys.size(), grads.data())});
+}
+
+// One number for each row, all of whose elements must be the same.
+std::vector<float> read_whole(const Table& table, const std::vector<uint64_t>& keys) {
+  std::vector<float> rows(keys.size() * table.dim), values;
+  lookup(std::array{Part::rows(table, keys.data(), keys.size(), rows.data())});
+  for (auto row = rows.begin(); row != rows.end(); row += table.dim) {
+    CHECK(std::count(row, row + table.dim, *row) == static_cast<ptrdiff_t>(table.dim));
+    values.push_back(*row);
+  }
+  return values;
+}
+
+void no_update_is_lost_while_the_table_grows_and_is_paused(uint64_t rows, size_t dim) {
+  constexpr int kWriters = 3, kCalls = 40;
+  const Job job;
+  const Shared shared({dim * sizeof(float), 0, rows});
+  const std::vector<uint64_t> keys = counting(50 * kCalls);
+  std::atomic<int> finished = 0;
+  in_threads(kWriters + 2, [&](int thread) {
+    const Table table = shared.table(job.join(), dim);
+    for (int call = 1; thread < kWriters && call <= kCalls; ++call) add_one(table, counting(50 * call));
+    if (thread < kWriters) ++finished;
+    while (thread == kWriters && !rows && finished < kWriters) read_whole(table, keys);
+    while (thread == kWriters + 1 && finished < kWriters) {
+      table.store->pause();
+      table.store->drain();
+      CHECK(read_whole(table, {0})[0] == table.store->control().version);
+      table.store->mark();
+      table.store->resume();
+      usleep(500);
+    }
+  });
+  const std::vector<float> values = read_whole(shared.table(job.join(), dim), keys);
+  for (const uint64_t key : keys) CHECK(values[key] == kWriters * (kCalls - key / 50));
+}
+
+void a_reused_row_is_never_read_under_another_key(Eviction eviction, uint32_t min_count) {
+  constexpr size_t kDim = 19;
+  const Job job;
+  const Shared shared({kDim * sizeof(float), 0, 0, eviction == Eviction::kNone ? 0u : 100u, eviction, min_count});
+  in_threads(3, [&](int thread) {
+    const Table table = shared.table(job.join(), kDim);
+    std::mt19937 random(thread);
+    std::vector<uint64_t> keys(40);
+    std::vector<float> values(keys.size() * kDim), zeros(values.size());
+    for (int turn = 0; turn < 150; ++turn) {
+      for (size_t i = 0; i < keys.size(); ++i) std::fill_n(&values[i * kDim], kDim, keys[i] = random() % 300);
+      const std::vector<float> found = read_whole(table, keys);
+      for (size_t i = 0; i < keys.size(); ++i) CHECK(found[i] == 0 || found[i] == keys[i]);
+      update(std::array{Part::rows(table, keys.data(), keys.size(), zeros.data())});
+      put(Part::rows(table, keys.data(), keys.size() / 2, values.data()));
+      Writer(*table.store).remove(std::span(keys).last(5));
+    }
+  });
+  const std::shared_ptr<Store> store = shared.store(job.join());
+  std::vector<uint64_t> keys(300);
+  uint64_t next = 0;
+  CHECK(store->export_rows(next, 0, {keys.data(), nullptr, nullptr, nullptr, keys.size()}) == store->size());
+}
+
+struct Death {};
+
+// The writer is abandoned half way through a row, which is old, or new and not yet committed.
+void a_dead_writer_leaves_whole_rows(uint64_t key) {
+  const Job job;
+  const Shared shared({16, 0});
+  const Table table = shared.table(job.join(), 4);
+  add_one(table, {0, 1});
+  {
+    const std::shared_ptr<Store> doomed = shared.store(job.join());
+    alignas(Writer) std::byte never_destroyed[sizeof(Writer)];
+    try {
+      (new (never_destroyed) Writer(*doomed))->mutate(&key, 1, [&](size_t, RowRef row, bool) {
+        std::memset(row.weights, 0x55, 8);
+        throw Death{};
+      });
+    } catch (const Death&) {
+      Deadline now(0);
+      CHECK(doomed->control().structure.lock(doomed->roster(), now) == OwnedLock::kTaken);
+    }
+    CHECK(read_whole(table, {0, 1, 2}) == (std::vector<float>{1, 1, 0}));
+  }
+  CHECK(table.store->size() == 2);
+  add_one(table, {0, 1, 2});
+  CHECK(read_whole(table, {0, 1, 2}) == (std::vector<float>{2, 2, 1}));
+  CHECK(table.store->row_limit() == 3);
+}
+
+void helper_threads_share_a_large_call(uint64_t rows) {
+  const Job job;
+  const Table table = Shared({256, 0, rows}).table(job.join(), 64);
+  const std::vector<uint64_t> keys = counting(20'000);
+  set_table_threads(3);
+  if (rows) fill_first_values(table);
+  add_one(table, keys);
+  CHECK(read_whole(table, keys) == std::vector<float>(keys.size(), 1));
+}
+
+// Arrays of exactly their size, so that a vector that strays past the end is caught.
+void every_width_and_instruction_set_stays_in_bounds(size_t dim, Element element, uint64_t rows) {
+  const Job job;
+  const Shape shape{round_up(dim * (element == Element::kFloat32 ? 4 : 2), 4), dim * sizeof(float), rows};
+  const Table table = Shared(shape).table(job.join(), dim, element);
+  if (rows) fill_first_values(table);
+  const std::vector<uint64_t> keys{4, 0, 4}, offsets{0, 0, 3};
+  const std::vector<float> weights{1, 0, 2};
+  std::vector<float> bags(2 * dim, -1), slots(dim);
+  Part part = Part::rows(table, keys.data(), keys.size(), bags.data());
+  part.offsets = {offsets.data(), offsets.size()};
+  part.weights = weights.data();
+
+  Update call({&part, 1}, std::sqrt(10.0));
+  std::vector<uint64_t> parcel(call.packed_bytes() / sizeof(uint64_t));
+  call.pack(reinterpret_cast<std::byte*>(parcel.data()));
+  call.unpack(std::array{std::as_bytes(std::span(parcel))}, 1);
+  call.prepare(0, 1);
+  call.enter();
+  call.apply(true);
+
+  lookup({&part, 1});
+  read_slots(Part::rows(table, keys.data(), 1, slots.data()));
+  CHECK(bags.front() == 0 && std::abs(bags.back() - 9) < 0.1 && slots.back() == 10);
+  parcel[kCacheLine / sizeof(uint64_t)] = 5;  // the first key
+  bool refused = false;
+  try {
+    call.unpack(std::array{std::as_bytes(std::span(parcel))}, 1);
+  } catch (const Fault&) {
+    refused = true;
+  }
+  CHECK(refused == (rows != 0));
+}
+
+}  // namespace
+
+int main() {
+  for (const uint64_t rows : {0, 2000}) no_update_is_lost_while_the_table_grows_and_is_paused(rows, rows ? 5 : 16);
+  a_reused_row_is_never_read_under_another_key(Eviction::kNone, 1);
+  a_reused_row_is_never_read_under_another_key(Eviction::kLru, 1);
+  a_reused_row_is_never_read_under_another_key(Eviction::kLfu, 2);
+  for (const uint64_t key : {1, 2}) a_dead_writer_leaves_whole_rows(key);
+  for (const uint64_t rows : {0, 20'000}) helper_threads_share_a_large_call(rows);
+  for (const Isa isa : {Isa::kBaseline, Isa::kAvx2, Isa::kAvx512}) {
+    set_isa(isa);
+    for (const size_t dim : {1, 7, 16, 33, 128}) {
+      for (const Element element : {Element::kFloat32, Element::kFloat16, Element::kBFloat16}) {
+        for (const uint64_t rows : {0, 5}) every_width_and_instruction_set_stays_in_bounds(dim, element, rows);
+      }
+    }
+  }
+}
