@@ -187,15 +187,18 @@ def report_speeds(report: Report, times: dict[str, dict[str, float]]) -> None:
 def keep_updating(connection: Any, core: int) -> None:
     os.sched_setaffinity(0, {core})
     ids, offsets = draw((4_000_000,), 20, "uniform", core)[:, 0], np.arange(BAGS + 1) * 20
-    while table := connection.recv():
-        grads = np.ones((BAGS, table.config.dim), np.float32)
+    handles: dict[tuple[str, int], rt.Table] = {}
+    while (received := connection.recv()) is not None:
+        dim = received.config.dim
+        handles = {key: handle for key, handle in handles.items() if key[1] == dim}
+        table, grads = handles.setdefault((received.name, dim), received), np.ones((BAGS, dim), np.float32)
         connection.send(None)
-        while start := connection.recv():
-            while time.monotonic() < start:
-                pass
-            for batch in (*ids, *ids):
-                table.update_pooled(batch, offsets, grads)
-            connection.send(2 * ids.size / (time.monotonic() - start) / 1e6)
+        start = connection.recv()
+        while time.monotonic() < start:
+            pass
+        for batch in ids:
+            table.update_pooled(batch, offsets, grads)
+        connection.send(ids.size / (time.monotonic() - start) / 1e6)
 
 
 def report_two_processes(report: Report) -> None:
@@ -206,26 +209,30 @@ def report_two_processes(report: Report) -> None:
         context.Process(target=keep_updating, args=(theirs, core), daemon=True).start()
         pipes.append(ours)
 
-    def ask(count: int, message: object) -> list[Any]:
-        for pipe in pipes[:count]:
+    def ask(messages: Sequence[object]) -> list[Any]:
+        for pipe, message in zip(pipes, messages, strict=False):
             pipe.send(message)
-        return [pipe.recv() for pipe in pipes[:count]]
+        return [pipe.recv() for pipe in pipes[: len(messages)]]
 
-    def rate(count: int) -> float:
-        return float(count * min(ask(count, time.monotonic() + 0.005)))
+    def rate(*tables: rt.Table) -> Callable[[], float]:
+        def measure() -> float:
+            ask(tables)
+            return float(len(tables) * min(ask([time.monotonic() + 0.005] * len(tables))))
+
+        return measure
 
     rows = []
     for dim in (16, 64, 128):
-        table = fixed_table("shared", 4_000_000, dim)
-        ask(2, table)
-        rates = side_by_side({"one": lambda: rate(1), "two": lambda: rate(2)}, ROUNDS)
-        rows.append([f"Bags, dim {dim}, uniform", rates["one"], rates["two"], rates["two"] / rates["one"]])
-        for pipe in pipes:
-            pipe.send(None)
-        table.drop()
+        shared, other = fixed_table("shared", 4_000_000, dim), fixed_table("other", 4_000_000, dim)
+        rates = side_by_side({"one": rate(shared), "two": rate(shared, shared), "apart": rate(shared, other)})
+        one, two, apart = rates.values()
+        rows.append([f"Bags, dim {dim}, uniform", one, two, two / one, apart / one])
+        shared.drop()
+        other.drop()
     for pipe in pipes:
         pipe.send(None)
-    report.table("Updates of one table, million ids/s", ["", "one process", "two", "ratio"], rows)
+    columns = ["", "one process", "two", "ratio", "ratio with a table each"]
+    report.table("Updates of one table, million ids/s", columns, rows)
     report.at_least("Two processes against one, mean", statistics.geometric_mean(row[3] for row in rows), 1.7)
 
 

@@ -82,6 +82,9 @@ def as_rate(lr: Any) -> float | None:
 
 
 def _array(config: TableConfig, what: str, values: Any) -> NDArray[Any]:
+    if getattr(values, "null_count", 0) and hasattr(values, "is_null"):  # Arrow's
+        position = int(np.argmax(values.is_null()))
+        raise ValueError(f"Table {config.name!r}: {what} has a null at position {position}. Drop or fill the nulls.")
     try:
         return np.asarray(as_numpy(off_gpu(values)))
     except ValueError as error:
@@ -105,6 +108,7 @@ def _integers(config: TableConfig, what: str, values: Any) -> NDArray[Any]:
     exact = []
     for position, item in enumerate(items.flat):
         if isinstance(item, bool | np.bool_) or not hasattr(item, "__index__"):
+            item = item.item() if isinstance(item, np.generic) else item
             advice = "Use rt.hash_keys for strings." if isinstance(item, str | bytes) else "Convert them first."
             raise TypeError(
                 f"Table {config.name!r}: {what} must be integers, but position {position} is {item!r:.60}. {advice}"

@@ -80,6 +80,14 @@ def _stuck_writer(table: str, seconds: float) -> Timeout:
     return Timeout(f"Another process has been inside a write to table {table} for {seconds:g} s. Is it stopped?")
 
 
+@explains("pause_inside_write")
+def _pause_inside_write(table: str) -> RuntimeError:
+    return RuntimeError(
+        f"Table {table} cannot be saved or loaded from a signal handler that interrupted an update. "
+        "Set a flag in the handler, and save between steps."
+    )
+
+
 @explains("damaged_table")
 def _damaged_table(table: str) -> BadSegment:
     return BadSegment(f"The shared memory of table {table} is damaged. Restart its job.")

@@ -28,7 +28,7 @@ class Optimizer(Settings):
     clip_weight_min: float | None = None
     clip_weight_max: float | None = None
     weight_decay_factor: float | None = None
-    multiply_weight_decay_factor_by_learning_rate: bool = False
+    multiply_weight_decay_factor_by_learning_rate: bool | None = False
     clipvalue: float | tuple[float | None, float | None] | None = None
 
     _rule: ClassVar[str]  # the name of its struct in rules.hpp
@@ -38,6 +38,8 @@ class Optimizer(Settings):
         if callable(self.lr):
             raise TypeError(f"{self._label('lr')} must be a number; to schedule it, pass lr= to each update")
         self._real("lr", least=0)
+        if self.multiply_weight_decay_factor_by_learning_rate is None:  # TensorFlow's default
+            self._set("multiply_weight_decay_factor_by_learning_rate", False)
         self._flags("use_gradient_accumulation", "multiply_weight_decay_factor_by_learning_rate")
         self._real("weight_decay_factor", optional=True, least=0)
         self._real("clip_weight_min", optional=True)

@@ -285,7 +285,7 @@ def _native_optimizer(optimizer: Optimizer) -> _native.TableOptimizer:
         [float(constant) for constant in optimizer._constants()],
         optimizer.lr,
         [*optimizer._limits(), optimizer.weight_decay_factor or 0.0],
-        optimizer.multiply_weight_decay_factor_by_learning_rate,
+        bool(optimizer.multiply_weight_decay_factor_by_learning_rate),
         optimizer.use_gradient_accumulation,
         not getattr(optimizer, "lazy_adam", True),
         list(optimizer._slots().values()),

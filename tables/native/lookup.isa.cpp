@@ -17,9 +17,12 @@ class Decoder {
       : table_(table),
         dim_(table.dim),
         bytes_(table.store->shape.weight_bytes),
+        reach_(bytes_ + overreach(bytes_)),
         scratch_(table.element == Element::kFloat32 ? nullptr : arena.take<float>(dim_)) {}
 
   RT_INLINE size_t bytes() const { return kDim ? kDim * sizeof(float) : bytes_; }
+
+  RT_INLINE size_t reach() const { return kDim ? bytes() : reach_; }
 
   template <class Each>
   RT_INLINE void operator()(const std::byte* stored, Each&& each) const {
@@ -34,7 +37,7 @@ class Decoder {
 
  private:
   const Table& table_;
-  const size_t dim_, bytes_;
+  const size_t dim_, bytes_, reach_;
   float* const scratch_;
 };
 
@@ -47,7 +50,7 @@ class FixedReader {
 
   RT_INLINE void fetch(size_t i) const {
     if (kChecked) __builtin_prefetch(rows_.head(keys_[i]));
-    prefetch<false>(weights(i), decode.bytes(), decode.bytes() % kCacheLine == 0);
+    prefetch<false>(weights(i), decode.reach(), decode.bytes() % kCacheLine == 0);
   }
 
   template <class Each>
@@ -97,8 +100,8 @@ class HashedReader {
   RT_INLINE void fetch(size_t i) const {
     if (kDim == 16 || *guesses(i) == kNoRow) return;
     const std::byte* head = heads_ + *guesses(i) * stride_;
-    prefetch<false>(head, decode.bytes() + Layout::kScore, true);
-    __builtin_prefetch(head + lead_ + decode.bytes() - 1);
+    prefetch<false>(head, decode.reach() + Layout::kScore, true);
+    __builtin_prefetch(head + lead_ + decode.reach() - 1);
   }
 
   template <class Each>
@@ -201,10 +204,18 @@ void look_up_with(const Bags& shared, size_t first_bag, size_t last_bag) {
     if (i + ahead < last) reader.fetch(i + ahead);
     return reader.read(i, each);
   };
-  for (size_t bag = first_bag; bag < last_bag; ++bag) {
-    if (const size_t end = std::min(bags.start(bag + 1) + ahead, last); end > ready) ready = reader.prepare(end);
-    if (!pool<kDim>(bags, bag, dim, scratch, read)) [[unlikely]] {
+  const auto prepare = [&](size_t end) RT_LAMBDA {
+    if (std::min(end + ahead, last) > ready) ready = reader.prepare(std::min(end + ahead, last));
+  };
+  const auto serve = [&](size_t bag) RT_LAMBDA {
+    if (!pool<kDim>(bags, bag, dim, scratch, read)) [[unlikely]]
       sure.redo(bag, reader.guesses(bags.start(bag)));
+  };
+  if (bags.offsets) {
+    for (size_t bag = first_bag; bag < last_bag; ++bag) prepare(bags.offsets[bag + 1]), serve(bag);
+  } else {
+    for (size_t i = first, end; i < last;) {
+      for (prepare(end = std::min(i + 32, last)); i < end; ++i) serve(i);
     }
   }
 }

@@ -54,6 +54,8 @@ float largest_magnitude(const float* array, size_t rows, size_t width, ptrdiff_t
   if (stride == static_cast<ptrdiff_t>(width)) width *= std::exchange(rows, 1);
   Words largest{};  // as integers, magnitudes keep their order and NaN is above them all
   for (size_t row = 0; row < rows; ++row) {
+    if (row + 32 < rows)
+      prefetch<false>(reinterpret_cast<const std::byte*>(array + ptrdiff_t(row + 32) * stride), width * sizeof(float));
     for_vectors(width, [&](size_t at, size_t count) RT_LAMBDA {
       const Words words = Words(Vec::load(array + ptrdiff_t(row) * stride + at, count).raw) & INT32_MAX;
       largest = words > largest ? words : largest;

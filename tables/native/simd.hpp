@@ -2,6 +2,8 @@
 // exactly rounded and sums have a fixed order, so all widths give the same bits.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstring>
 
@@ -43,10 +45,15 @@ struct Vec {
       return lanes;
     }
 #if defined(__AVX512F__)
-    lanes = _mm512_maskz_loadu_ps((1u << count) - 1, from);
+    const unsigned mask = (1u << count) - 1;
+    lanes = count <= 4   ? _mm512_insertf32x4(__m512{}, _mm_maskz_loadu_ps(mask, from), 0)
+            : count <= 8 ? _mm512_insertf32x8(__m512{}, _mm256_maskz_loadu_ps(mask, from), 0)
+                         : _mm512_maskz_loadu_ps(mask, from);
 #elif defined(__AVX2__)
     const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-    lanes = _mm256_maskload_ps(static_cast<const float*>(from), mask);
+    const float* start = static_cast<const float*>(from);
+    lanes = count <= 4 ? _mm256_zextps128_ps256(_mm_maskload_ps(start, _mm256_castsi256_si128(mask)))
+                       : _mm256_maskload_ps(start, mask);
 #else
     for (size_t lane = 0; lane < count; ++lane) lanes[lane] = static_cast<const float*>(from)[lane];
 #endif
@@ -56,7 +63,10 @@ struct Vec {
   RT_INLINE void store(void* to, size_t count = kLanes) const {
     if (__builtin_constant_p(count) && count == kLanes) return void(std::memcpy(to, &raw, sizeof raw));
 #if defined(__AVX512F__)
-    _mm512_mask_storeu_ps(to, (1u << count) - 1, raw);
+    const unsigned mask = (1u << count) - 1;
+    if (count <= 4) return _mm_mask_storeu_ps(to, mask, __builtin_shufflevector(raw, raw, 0, 1, 2, 3));
+    if (count <= 8) return _mm256_mask_storeu_ps(to, mask, __builtin_shufflevector(raw, raw, 0, 1, 2, 3, 4, 5, 6, 7));
+    _mm512_mask_storeu_ps(to, mask, raw);
 #else
     for (size_t lane = 0; lane < kLanes; ++lane) {
       if (lane < count) static_cast<float*>(to)[lane] = raw[lane];
@@ -99,6 +109,13 @@ struct Vec {
     return raised > high.raw ? high.raw : raised;
   }
 };
+
+// A masked access waits for every cache line under its vector, even one that it takes nothing from. So a short tail
+// uses a narrow vector, and prefetches must go this many bytes past the end of a row.
+constexpr size_t overreach(size_t bytes) {
+  const size_t tail = bytes % sizeof(Vec);
+  return tail ? std::max<size_t>(std::bit_ceil(tail), 16) - tail : 0;
+}
 
 // Calls `each(first, count)` for the vectors of a row, of which only the last can be short.
 template <class Each>

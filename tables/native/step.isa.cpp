@@ -24,6 +24,7 @@ class Stepper {
     if (fresh) first_row(table_, steps_.keys[i], row, floats_);
     float *weights = reinterpret_cast<float*>(row.weights), *slots = reinterpret_cast<float*>(row.slots);
     uint32_t next = steps_.firsts[i];
+    if (i + kAhead < steps_.keys.size()) __builtin_prefetch(steps_.occurrences[steps_.firsts[i + kAhead]].gradient);
     if constexpr (kDim != 0) {
       Vec sum[kDim / kLanes];
       add_up(next, true, sum);
@@ -42,6 +43,8 @@ class Stepper {
   }
 
  private:
+  static constexpr size_t kAhead = 16;  // gradients may lie far apart, or in another core's cache
+
   RT_INLINE size_t dim() const { return kDim ? kDim : dim_; }
 
   // Sums one occurrence, or all from there on, and returns the next.

@@ -141,6 +141,7 @@ std::pair<uint64_t, uint64_t> Store::counters() const {
 
 void Store::pause() {
   require_writable();
+  if (Seat::held_by_this_thread()) throw Fault("pause_inside_write", {{"table", name}});
   Deadline never = Deadline::never();  // another process's save takes as long as its disk does
   control_.pause.lock(*roster_, never);
 }
@@ -153,7 +154,8 @@ void Store::drain() {
                        [](const auto& seat) { return seat.load(std::memory_order_seq_cst) == 0; });
   };
   Deadline deadline(kWriterTimeout);
-  if (!wait_until(control_.seat_freed, empty, deadline)) throw_stuck_writer(*this);
+  // Twice, for a writer can move to a seat that one pass has already looked at.
+  if (!wait_until(control_.seat_freed, [&] { return empty() && empty(); }, deadline)) throw_stuck_writer(*this);
   size();
 }
 

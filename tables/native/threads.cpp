@@ -58,8 +58,8 @@ class Pool {
     // Pair task-posted, with the exchange in work().
     unclaimed_.store(count, std::memory_order_release);
     posted_.ring();
-    work();
-    const std::exception_ptr interrupt = wait_for_helpers();
+    const std::exception_ptr own = work(true), interrupt = wait_for_helpers();
+    if (own) std::rethrow_exception(own);
     if (interrupt) std::rethrow_exception(interrupt);
     for (const std::exception_ptr& error : errors) {
       if (error) std::rethrow_exception(error);
@@ -83,26 +83,30 @@ class Pool {
     }
   }
 
-  void work() {
+  // The caller's own failure, which may be Ctrl-C, is returned and ends the helpers' waits.
+  std::exception_ptr work(bool caller) {
+    std::exception_ptr own;
     for (size_t left = unclaimed_.load(std::memory_order_relaxed); left;) {
       // Pair task-posted, with try_run().
       if (!unclaimed_.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) continue;
       try {
-        (*task_)(left - 1);
+        if (!own) (*task_)(left - 1);
       } catch (...) {
-        errors_[left - 1] = std::current_exception();
+        (caller ? own : errors_[left - 1]) = std::current_exception();
+        if (caller) abandoned_.store(true, std::memory_order_relaxed);
       }
       // Pair task-done, with wait_for_helpers().
       if (unfinished_.fetch_sub(1, std::memory_order_acq_rel) == 1) finished_.ring();
       left = unclaimed_.load(std::memory_order_relaxed);
     }
+    return own;
   }
 
   [[noreturn]] void help() {
     set_stop_flag(&abandoned_);
     const auto wanted = [&] { return unclaimed_.load(std::memory_order_relaxed) != 0; };
     for (;;) {
-      work();
+      work(false);
       // A call's second phase, or the next call, often follows at once.
       for (const int64_t until = now_ns() + Patience{}.yield_ns; !wanted() && now_ns() < until;) sched_yield();
       const uint32_t ticket = posted_.arm();

@@ -12,7 +12,7 @@ size_t threads_for(size_t keys, size_t row_bytes);
 void set_table_threads(size_t count);
 
 // Runs `task(i)` for each i below `count`, on up to `threads` threads, of which the caller is one. After all have
-// ended, throws what the lowest failed task threw.
+// ended, throws what a failed task threw.
 void run_tasks(size_t count, size_t threads, const std::function<void(size_t)>& task);
 
 }  // namespace rt

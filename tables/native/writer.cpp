@@ -5,6 +5,8 @@
 namespace rt {
 namespace {
 
+thread_local int seats_held = 0;
+
 bool paused(Store& store) {
   // Pair paused-or-seen, with Store::drain().
   const MemberId pauser = store.control().pause.holder();
@@ -67,6 +69,7 @@ bool Seat::try_take(Entry entry) {
     // Pair paused-or-seen, with Store::drain().
     if (!control.seats[seat].compare_exchange_strong(owner, self, std::memory_order_seq_cst)) continue;
     number_ = seat;
+    ++seats_held;
     if (entry == Entry::kAtOnce || !paused(store_)) return true;
     leave();
     break;
@@ -74,7 +77,10 @@ bool Seat::try_take(Entry entry) {
   return false;
 }
 
+bool Seat::held_by_this_thread() { return seats_held > 0; }
+
 void Seat::leave() {
+  --seats_held;
   store_.control().seats[std::exchange(number_, kNone)].exchange(0, std::memory_order_seq_cst);
   store_.control().seat_freed.ring_after_fence();
 }

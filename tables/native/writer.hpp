@@ -20,6 +20,8 @@ class Seat {
   Seat(Seat&& other) noexcept : store_(other.store_), number_(std::exchange(other.number_, kNone)) {}
   ~Seat();
   size_t number() const { return number_; }
+  // True in a signal handler that has interrupted a writer's wait.
+  static bool held_by_this_thread();
 
  private:
   friend class Gate;
@@ -54,7 +56,8 @@ class Writer {
   explicit Writer(Store& store, Entry entry = Entry::kWhenUnpaused);
 
   // Calls `change(i, RowRef, fresh)` for each key, with its row locked. A fresh row holds anything, and `change`, which
-  // must not throw, fills it. The repeats of a key come in their order. A fixed store's keys must be in range.
+  // must not throw, fills it. The repeats of a key come in their order, unless another writer removes it meanwhile. A
+  // fixed store's keys must be in range.
   template <class Change>
   void mutate(const uint64_t* keys, size_t count, Change&& change, Absent absent = Absent::kInsert) {
     std::vector<uint64_t> guesses(rows_.hashed ? count : 0);
@@ -155,12 +158,15 @@ class Writer {
   [[gnu::always_inline]] void change_found(const Rows& rows, const Hand& hand, std::span<const uint64_t> keys,
                                            const uint64_t* numbers, Insertion& insertion, Change& change) {
     const size_t ahead = prefetch_distance(rows.weight_bytes + rows.slot_bytes + 64), count = keys.size();
+    const size_t beyond = overreach(rows.weight_bytes);
+    const size_t head_reach =
+        rows.head_stride + (rows.slot_bytes > 4 ? std::max(beyond, overreach(rows.slot_bytes)) : rows.hashed * beyond);
     const auto fetch = [&](uint64_t row) RT_LAMBDA {
       if (rows.hashed) {
-        if (row != kNoRow) prefetch<true>(rows.head(row), rows.head_stride);
+        if (row != kNoRow) prefetch<true>(rows.head(row), head_reach);
       } else {
-        prefetch<true>(rows.head(row), rows.head_stride, std::has_single_bit(rows.head_stride));
-        prefetch<true>(rows.data(row).weights, rows.weight_bytes, rows.weight_bytes % kCacheLine == 0);
+        prefetch<true>(rows.head(row), head_reach, rows.slot_bytes <= 4);
+        prefetch<true>(rows.data(row).weights, rows.weight_bytes + beyond, rows.weight_bytes % kCacheLine == 0);
       }
     };
     for (size_t i = 0; i < std::min(ahead, count); ++i) fetch(numbers[i]);

@@ -4,6 +4,7 @@ import pickle
 import statistics
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import ringtable as rt
@@ -101,7 +102,8 @@ def test_first_values_have_their_distribution_and_are_uncorrelated(initializer, 
         (lambda t: t.update([0, 1.0, 2], ONES), TypeError, "position 1 is 1.0"),
         (lambda t: t.lookup(np.array([1.0])), TypeError, "integers"),
         (lambda t: t.lookup(np.array([True])), TypeError, "integers"),
-        (lambda t: t.lookup(["a"]), TypeError, "hash_keys"),
+        (lambda t: t.lookup(np.array(["a"])), TypeError, "is 'a'. Use rt.hash_keys"),
+        (lambda t: t.lookup(pa.array([1, None])), ValueError, "null at position 1"),
         (lambda t: t.lookup([[1], [1, 2]]), ValueError, "rectangular"),
         (lambda t: t.update([0, 1], ONES), ValueError, r"\(2, 4\), not \(3, 4\)"),
         (lambda t: t.update([0, 1, 2], ONES * [[1], [1], [np.nan]]), FloatingPointError, "nan at position 2"),
