@@ -1,9 +1,8 @@
 """Writing a checkpoint: aside, then to the disk, then into place with one rename.
 
-Writers are held back only while rows go to the kernel's cache. The wait for the disk comes after that.
+Writers are held back only while rows go to the kernel's cache. The wait for the disk goes on after that.
 """
 
-import collections
 import contextlib
 import datetime
 import itertools
@@ -24,12 +23,13 @@ from ringtable.tables.checkpoints.manifest import Entry, Extra, Manifest, Parent
 from ringtable.tables.checkpoints.reading import Checkpoint
 from ringtable.tables.checkpoints.rows import RowFormat
 from ringtable.tables.checkpoints.sharing import Buffers, Pulse, checking, in_threads, no_pulse, on_some_ranks
+from ringtable.tables.checkpoints.syncing import Syncer
 from ringtable.tables.checkpoints.tensors import Tensors, write_tensors
 from ringtable.tables.settings import whole_number
 from ringtable.tables.store import Chunk, Cursor, RowStore, paused
 
 PART_BYTES = 16 << 20
-_MOST_OPEN_FILES = 160  # each stays open until it is synced, since a later open might not learn of a failed write
+_EXTRA_NAME = "extra.safetensors"
 
 _Unwritten = tuple[list[Part], str, Tensors, int | None]  # where to list it, its name, its tensors, its first key
 
@@ -100,7 +100,6 @@ class Draft:
         self._entries: list[Entry] = []
         self._extra: Extra | None = None
         self._buffers = Buffers()
-        self._unsynced: collections.deque[IO[bytes]] = collections.deque()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -115,7 +114,8 @@ class Draft:
             self._destination = folders.next_folder(self._directory)
             self._folder = self._destination.with_suffix(folders.UNFINISHED)
             self._folder.mkdir()
-            stack.callback(self._discard)
+            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            self._syncer = stack.enter_context(contextlib.closing(Syncer()))
             self._cleanup = stack.pop_all()
         return self
 
@@ -134,16 +134,11 @@ class Draft:
                 "Earlier ones there are unharmed. Make room, or save to another directory."
             ) from error
 
-    def _discard(self) -> None:
-        for output in self._unsynced:
-            with contextlib.suppress(OSError):  # it tries once more to write what did not fit
-                output.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
     def add_extra(self, arrays: Tensors) -> None:
         if arrays:
             tensors, listed = extras_to_tensors(arrays)
-            self._extra = Extra("extra.safetensors", *self._write("extra.safetensors", tensors), listed)
+            with self._new_file(_EXTRA_NAME) as output:
+                self._extra = Extra(_EXTRA_NAME, *write_tensors(output, tensors, changing=True), listed)
 
     def add(self, table: Any, chunks: Iterable[Chunk]) -> None:
         """Add rows of the caller's choice. In a delta they go on top of what the last checkpoint has of the table."""
@@ -203,16 +198,17 @@ class Draft:
 
     def _write_part(self, unwritten: _Unwritten) -> None:
         parts, name, tensors, first_key = unwritten
-        parts.append(Part(name, *self._write(name, tensors), len(next(iter(tensors.values()))), first_key))
+        with self._new_file(name) as output:
+            parts.append(Part(name, *write_tensors(output, tensors), len(next(iter(tensors.values()))), first_key))
 
-    def _write(self, name: str, tensors: Tensors) -> tuple[int, str]:
-        if len(self._unsynced) >= _MOST_OPEN_FILES:
-            _sync(self._unsynced.popleft())
-        output = (self._folder / name).open("xb")
-        try:
-            return write_tensors(output, tensors)
-        finally:
-            self._unsynced.append(output)
+    @contextlib.contextmanager
+    def _new_file(self, name: str) -> Iterator[IO[bytes]]:
+        with contextlib.ExitStack() as on_failure:
+            output = on_failure.enter_context((self._folder / name).open("xb"))
+            yield output
+            output.flush()
+            self._syncer.add(output)
+            on_failure.pop_all()
 
     def commit(self, pulse: Pulse = no_pulse) -> None:
         sets = [rows for entry in self._entries for rows in entry.sets()]
@@ -223,9 +219,9 @@ class Draft:
         if self._base and any(rows.delta for rows in sets):
             parent = Parent(self._base.folder.name, self._base.manifest.checksum)
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
-        self._unsynced.append((self._folder / manifest.FILE_NAME).open("xb"))
-        self._unsynced[-1].write(Manifest(now, parent, self._entries, self._extra).to_bytes())
-        in_threads(_sync, self._unsynced, pulse)
+        with self._new_file(manifest.FILE_NAME) as output:
+            output.write(Manifest(now, parent, self._entries, self._extra).to_bytes())
+        self._syncer.finish(pulse)
         folders.sync(self._folder)
         self._folder.rename(self._destination)
         folders.sync(self._directory)
@@ -240,9 +236,3 @@ def _parts(rows: Rows, stem: str, row_format: RowFormat, chunks: Iterable[Chunk]
         first_key = done if chunk.keys is None else None
         done += len(chunk.weights)
         yield rows.parts, f"{stem}.{number:06}.safetensors", row_format.to_tensors(chunk), first_key
-
-
-def _sync(output: IO[bytes]) -> None:
-    with output:
-        output.flush()
-        os.fsync(output.fileno())

@@ -1,7 +1,6 @@
 """Sharing the work of a save or load between threads, and its outcome between ranks."""
 
 import contextlib
-import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -42,21 +41,24 @@ def in_threads(work: Callable[[T], object], items: Iterable[T], pulse: Pulse, *,
     A thread draws an item when it is free for it, which bounds memory. With `in_order`, only the drawing of the next
     item overlaps the work on one. Unlike an executor, this also works in an `atexit` handler.
     """
-    source = iter(items)
-    drawing = threading.Lock()
-    turn = threading.Lock() if in_order else contextlib.nullcontext()
+    source, drawing, progress = enumerate(items), threading.Lock(), threading.Condition()
+    finished = 0
     failures: list[BaseException] = []
-    helpers: list[threading.Thread] = []
-    most_helpers = (min(_THREADS, 2) if in_order else _THREADS) - 1
+    helping: list[threading.Lock] = []  # a helper holds its own while it may touch an item
 
     def serve_one(between: Pulse) -> bool:
-        with contextlib.ExitStack() as working:
-            with drawing:
-                if failures or not (drawn := list(itertools.islice(source, 1))):
-                    return False
-                working.enter_context(turn)
-            between()
-            work(drawn[0])
+        nonlocal finished
+        with drawing:
+            if failures or not (drawn := next(source, None)):
+                return False
+        between()
+        with progress:
+            progress.wait_for(lambda: not in_order or failures or finished == drawn[0])
+        if not failures:
+            work(drawn[1])
+        with progress:
+            finished += 1
+            progress.notify_all()
         return True
 
     def serve(between: Pulse) -> None:
@@ -65,21 +67,26 @@ def in_threads(work: Callable[[T], object], items: Iterable[T], pulse: Pulse, *,
                 pass
         except BaseException as error:
             failures.append(error)
+            with progress:
+                progress.notify_all()
+
+    def help_holding(lock: threading.Lock) -> None:
+        with lock:
+            serve(no_pulse)
 
     def lead() -> None:
         pulse()
-        if len(helpers) < most_helpers:
-            helper = threading.Thread(target=serve, args=(no_pulse,), name="rt-checkpoint")
-            helper.start()
-            helpers.append(helper)
+        if len(helping) + 1 < (min(_THREADS, 2) if in_order else _THREADS):
+            helping.append(threading.Lock())
+            threading.Thread(target=help_holding, args=helping[-1:], name="rt-checkpoint").start()
 
     serve(lead)
-    for helper in helpers:
-        while helper.is_alive():  # even after Ctrl-C, none may outlast the caller's pause
-            try:
-                helper.join()
-            except BaseException as error:
-                failures.append(error)
+    while helping:  # none may outlast the caller's pause, and an interrupted `join` would forget a running thread
+        try:
+            with helping[-1]:
+                helping.pop()
+        except BaseException as error:
+            failures.append(error)
     if failures:
         raise failures[0]
 

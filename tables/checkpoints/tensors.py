@@ -31,8 +31,8 @@ _PIECE_BYTES = 1 << 20  # stays in the cache from the copy to the write
 Tensors = Mapping[str, NDArray[Any]]
 
 
-def write_tensors(output: IO[bytes], tensors: Tensors) -> tuple[int, str]:
-    """Write a whole file, and return its size and checksum."""
+def write_tensors(output: IO[bytes], tensors: Tensors, *, changing: bool = False) -> tuple[int, str]:
+    """Write a whole file, and return its size and checksum. With `changing`, others may be writing the arrays."""
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # so each is aligned for its type
     fields, end = {}, 0
     for name, array in ordered:
@@ -45,16 +45,16 @@ def write_tensors(output: IO[bytes], tensors: Tensors) -> tuple[int, str]:
     output.write(header)
     for _, array in ordered:
         for piece in _pieces(array):
-            checksum.update(piece.data)
-            output.write(piece.data)
-    output.flush()
+            steady = (piece.copy() if changing else np.ascontiguousarray(piece)).reshape(-1).view(np.uint8)
+            checksum.update(steady.data)
+            output.write(steady.data)
     return len(header) + end, checksum.hexdigest()
 
 
-def _pieces(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
-    """The bytes in C order. They are copies, so the checksum holds even if another process is changing the array."""
+def _pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Small views that cover the array in C order."""
     if array.nbytes <= _PIECE_BYTES:
-        yield array.copy().reshape(-1).view(np.uint8)
+        yield array
         return
     step = _PIECE_BYTES // (array.nbytes // len(array))
     for start in range(0, len(array), step or 1):

@@ -1,8 +1,11 @@
+import errno
 import itertools
 import os
 import signal
 import sys
 import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,6 +55,40 @@ def test_a_save_ended_at_any_file_call_leaves_the_old_or_the_new(delta, signal_n
     assert outcomes == {(False, 0), (False, 1), (True, 1)}
 
 
+def test_everything_is_synced_before_the_rename_and_a_failed_sync_is_no_checkpoint(job, tmp_path, monkeypatch):
+    def record(fd):
+        time.sleep(0.005)
+        synced.append(Path(f"/proc/self/fd/{fd}").readlink())
+        if synced[-1].name == broken:
+            raise OSError(errno.EIO, "")
+
+    synced, broken, directory = [], None, tmp_path / "new"
+    monkeypatch.setattr(os, "fsync", record)
+    rt.save(directory, [make()], extra={"step": 1})
+    aside = directory / "ringtable-000001.unfinished"
+    assert [synced[0], *synced[-2:]] == [tmp_path, aside, directory]
+    assert sorted(synced[1:-2]) == [aside / name for name in folders(directory / "ringtable-000001")]
+    broken = "table-0.000001.safetensors"
+    with pytest.raises(rt.CheckpointError, match="Input/output error"):
+        rt.save(directory, [make()])
+    assert folders(directory) == ["ringtable-000001"]
+
+
+def test_no_helper_thread_works_on_after_ctrl_c():
+    def work(_):
+        both.wait(support.DEADLINE)
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.05)
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.1)
+            ended.append(True)
+
+    both, ended = threading.Barrier(2), []
+    with pytest.raises(KeyboardInterrupt):
+        sharing.in_threads(work, range(2), sharing.no_pulse)
+    assert ended
+
+
 def test_a_killed_load_leaves_no_half_table_and_can_be_repeated(new_job, children, tmp_path):
     tables = [train(make("fixed"), 0), train(make("hashed", rows=None), 0)]
     rt.save(tmp_path, tables)
@@ -69,12 +106,12 @@ def test_a_killed_load_leaves_no_half_table_and_can_be_repeated(new_job, childre
 
 
 FULL_DISK = """
-    import os, sys, numpy as np, pytest, ringtable as rt
+    import os, pathlib, sys, ringtable as rt
     from ringtable.tables.checkpoints import saving
     from tests.checkpoints.support import *
 
     saving.PART_BYTES = 4096
-    disk = __import__("pathlib").Path(sys.argv[1])
+    disk = pathlib.Path(sys.argv[1])
     table, refusals = train(make(), 0), 0
     rt.save(disk / "saves", [table], keep=1)
     saved, space = state(table), os.statvfs(disk)
