@@ -38,7 +38,8 @@ processes run the contenders in turns, {STEPS} steps at a time, and a figure is 
 ringtable is synchronous: DistributedDataParallel on the "ringtable" backend, and `attach` with a group. Gloo runs on
 loopback. Hogwild shares all parameters and sums, takes no lock and never waits. Its tuned form keeps the tables out of
 autograd, and updates rows by hand with `unique` and `index_add_`. That runs on torch's `share_memory_`, and again on
-ringtable's huge pages. Nothing that trains this MLP can be faster than the last row.
+ringtable's huge pages. Nothing that trains this MLP can be faster than the last row, so its lead over tuned Hogwild is
+the most that any tables could give.
 
 Memory is the ranks' total PSS after training, less the same after training with tables of 100 rows."""
 

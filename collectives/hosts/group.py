@@ -76,6 +76,10 @@ class HostsGroup(Group):
             fill(parcels[self.rank])
         communicator.agree(Collective.exchange, None)
         communicator.complete(self._all_parcels, padded)
-        with self._checking():
-            yield parcels
+        try:
+            with self._checking():
+                yield parcels
+        except (KeyboardInterrupt, SystemExit):
+            with communicator.guarded():  # breaks the group, since the others are still inside this call
+                raise
         self._idle().agree(Collective.exchange, None)

@@ -1,9 +1,11 @@
 """torch.nn's embedding modules, over tables that all processes of a job share."""
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 import xxhash
 
 from ringtable.shm.errors import NotFound
-from ringtable.shm.job import JobLike
+from ringtable.shm.job import JobLike, job_name
 from ringtable.shm.segment import Segment
 from ringtable.tables.config import TableConfig
 from ringtable.tables.features.inputs import checked_offsets
@@ -22,6 +24,7 @@ from ringtable.torch.recording import Lookup, TableModule
 from ringtable.torch.tensors import as_array, not_compiled
 
 _MODES = ("sum", "mean", "max")
+_unnamed: collections.defaultdict[str, Iterator[int]] = collections.defaultdict(itertools.count)  # by job
 
 
 class _OneTable(TableModule):
@@ -30,26 +33,26 @@ class _OneTable(TableModule):
         num_embeddings: int | None,
         embedding_dim: int,
         *,
-        name: str,
+        name: str | None = None,
         padding_idx: int | None = None,
         sparse: bool = True,
         job: JobLike = None,
-        _table: Table | None = None,
         **options: Any,
     ) -> None:
-        config = _table.config if _table is not None else _config(num_embeddings, embedding_dim, name, job, options)
+        given: Table | None = options.pop("_table", None)  # by from_table
+        config = given.config if given is not None else _config(num_embeddings, embedding_dim, name, job, options)
         padding_idx = _checked_padding(padding_idx, config.rows)
-        table = Table(config, job=job) if _table is None else _table
+        table = Table(config, job=job) if given is None else given
         super().__init__({"": table})
         self.table, self.padding_idx = table, padding_idx
         self.num_embeddings, self.embedding_dim = config.rows, config.dim
-        if padding_idx is not None and _table is None and table.version == 0:
+        if padding_idx is not None and given is None and table.version == 0:
             zeros = np.zeros((1, config.dim), np.float32)
             _once(table, f"padding {padding_idx}", lambda: table.put([padding_idx], zeros))
 
     @classmethod
     def from_pretrained(cls, embeddings: torch.Tensor, *, freeze: bool = True, **options: Any) -> Self:
-        """Make a module whose rows start as `embeddings`. `options` are the constructor's, and include `name`.
+        """Make a module whose rows start as `embeddings`. `options` are the constructor's.
 
         The rows are written once, so a late or restarted rank undoes no training.
         """
@@ -106,7 +109,8 @@ class Embedding(_OneTable):
     """`torch.nn.Embedding` over the shared table `name`, which is `.table`. `num_embeddings=None` takes any 64-bit key.
 
     `optimizer`, `initializer`, `device` and the other options are those of `TableConfig`. As in torch, rows start as
-    standard normal. Gradients are always sparse, whatever `sparse` says, and `attach` applies them.
+    standard normal. Gradients are always sparse, whatever `sparse` says, and `attach` applies them. Unnamed tables are
+    "embedding_0" and so on, in the order in which each process makes them.
     """
 
     @not_compiled
@@ -187,7 +191,7 @@ class EmbeddingBag(_OneTable):
         )
 
 
-def _config(rows: int | None, dim: int, name: str, job: JobLike, options: dict[str, Any]) -> TableConfig:
+def _config(rows: int | None, dim: int, name: str | None, job: JobLike, options: dict[str, Any]) -> TableConfig:
     options.pop("norm_type", None)  # only max_norm uses it
     for option in ("max_norm", "scale_grad_by_freq"):
         if options.pop(option, None):
@@ -195,6 +199,8 @@ def _config(rows: int | None, dim: int, name: str, job: JobLike, options: dict[s
     options = {option: value for option, value in options.items() if value is not None}
     if isinstance(options.get("dtype"), torch.dtype):
         options["dtype"] = str(options["dtype"]).removeprefix("torch.")
+    if name is None:
+        name = f"embedding_{next(_unnamed[job_name(job)])}"
     config = TableConfig(rows, dim, name=name, **{"initializer": Normal(1.0), **options})
     with contextlib.suppress(NotFound):  # modules of different modes may share a table
         config = dataclasses.replace(config, combiner=Table.attach(name, job=job).config.combiner)

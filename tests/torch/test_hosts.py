@@ -117,5 +117,18 @@ def interrupt_a_leader(group):
         witness.barrier()
 
 
+def interrupt_an_exchange(group):
+    expected = pytest.raises(rt.PeerDied, match="rank 1 was") if group.rank != 1 else pytest.raises(KeyboardInterrupt)
+    with expected, group._exchange([np.ones(1)]):
+        if group.rank == 1:
+            raise KeyboardInterrupt
+    with pytest.raises(rt.PeerDied):
+        group.barrier()
+
+
+def test_ctrl_c_in_the_middle_of_an_update_breaks_the_group_on_every_host():
+    ranks.run("aab", interrupt_an_exchange)
+
+
 def test_ctrl_c_ends_a_wait_for_another_host():
     ranks.run("aab", interrupt_a_leader)

@@ -130,6 +130,11 @@ def test_from_pretrained_freezes_by_default_and_undoes_no_training():
     assert torch.equal(served, late(IDS)) and not served.requires_grad
 
 
+def test_unnamed_modules_have_tables_of_their_own():
+    modules = [rtt.Embedding.from_pretrained(torch.full([3, 2], float(value))) for value in range(2)]
+    assert [(module.table.name, module(IDS[0])[0]) for module in modules] == [("embedding_0", 0), ("embedding_1", 1)]
+
+
 def test_the_rate_follows_a_scheduler_unless_the_module_has_its_own():
     def script(model, optimizer):
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=9, cycle_momentum=False)
