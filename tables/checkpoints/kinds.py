@@ -24,7 +24,7 @@ from ringtable.tables.store import RowStore
 
 Plain = Mapping[str, Any]
 Fill = Callable[[RowStore], object]
-_WAITING = RowFormat(np.dtype([("counts", np.uint32)]), np.dtype([]), None, scored=True)
+_WAITING = RowFormat(np.dtype([("counts", np.uint32)]), np.dtype([]), None, evict="lru")
 
 
 class Kind(ABC):
@@ -73,7 +73,7 @@ class _Embedding(Kind):
         weights = np.dtype({"names": ["weights"], "formats": [row], "itemsize": shape.weight_bytes})
         width = () if optimizer and optimizer._rowwise else (config.dim,)
         slots = np.dtype([(name, np.float32, width) for name in (optimizer._slots() if optimizer else ())])
-        rows = RowFormat(weights, slots, config.rows, scored=config.evict is not None)
+        rows = RowFormat(weights, slots, config.rows, config.evict)
         return [rows, _WAITING] if config.min_count > 1 else [rows]
 
     def attach(self, name: str, job: str) -> Any:

@@ -12,6 +12,8 @@ from ringtable.tables.checkpoints.tensors import Tensors
 from ringtable.tables.store import Chunk
 
 _KEY = np.dtype(np.uint64)
+# As `Score` in structure.hpp packs 32 bits: these for the clock at the last write, and the rest for a count of writes.
+_CLOCK_BITS = {"lru": 32, "lfu": 16}
 Shapes = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
 
@@ -30,21 +32,27 @@ class RowFormat:
     weights: np.dtype[Any]
     slots: np.dtype[Any]
     fixed_rows: int | None
-    scored: bool = False
+    evict: str | None = None
 
     def shapes(self, part: Part) -> Shapes:
         """The tensors that a part must have."""
         fields = {name: half[name] for half in (self.weights, self.slots) for name in half.names or ()}
         if part.first_key is None:
             fields["keys"] = _KEY
-        if self.scored:
-            fields["scores"] = _KEY
+        if self.evict:
+            fields["last_writes"] = _KEY
+        if self.evict == "lfu":
+            fields["writes"] = _KEY
         return {name: (field.base, (part.rows, *field.shape)) for name, field in fields.items()}
 
-    def to_tensors(self, chunk: Chunk) -> Tensors:
-        """Views of the chunk."""
-        optional = {"keys": chunk.keys, "scores": chunk.scores}
-        tensors = {name: column for name, column in optional.items() if column is not None}
+    def to_tensors(self, chunk: Chunk, clock: int) -> Tensors:
+        """Mostly views of the chunk."""
+        tensors = {} if chunk.keys is None else {"keys": chunk.keys}
+        if self.evict and chunk.scores is not None:
+            bits, now = _CLOCK_BITS[self.evict], np.uint64(clock)
+            tensors["last_writes"] = now - ((now - chunk.scores) & ((1 << bits) - 1))
+            if self.evict == "lfu":
+                tensors["writes"] = chunk.scores >> bits
         return {**tensors, **_fields(chunk.weights, self.weights), **_fields(chunk.slots, self.slots)}
 
     def to_chunk(self, tensors: Tensors, part: Part, allocate: Callable[[str, int], NDArray[np.uint8]]) -> Chunk:
@@ -64,8 +72,17 @@ class RowFormat:
             keys=tensors.get("keys"),
             weights=join("weights", self.weights),
             slots=join("slots", self.slots),
-            scores=tensors.get("scores"),
+            scores=self._scores(tensors),
         )
+
+    def _scores(self, tensors: Tensors) -> NDArray[np.uint64] | None:
+        if not self.evict:
+            return None
+        bits = _CLOCK_BITS[self.evict]
+        scores: NDArray[np.uint64] = tensors["last_writes"] & ((1 << bits) - 1)
+        if self.evict == "lfu":
+            scores |= np.minimum(tensors["writes"], (1 << (32 - bits)) - 1) << bits
+        return scores
 
 
 def _fields(rows: NDArray[np.uint8], half: np.dtype[Any]) -> dict[str, NDArray[Any]]:

@@ -235,4 +235,4 @@ def _parts(rows: Rows, stem: str, row_format: RowFormat, chunks: Iterable[Chunk]
     for number, chunk in enumerate(chunk for chunk in chunks if len(chunk.weights)):
         first_key = done if chunk.keys is None else None
         done += len(chunk.weights)
-        yield rows.parts, f"{stem}.{number:06}.safetensors", row_format.to_tensors(chunk), first_key
+        yield rows.parts, f"{stem}.{number:06}.safetensors", row_format.to_tensors(chunk, rows.clock), first_key
