@@ -1,7 +1,8 @@
 """Loading a checkpoint into a job. No row that anyone can see changes before every file has been verified."""
 
 import contextlib
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from ringtable.tables.checkpoints import cursors, folders, kinds
 from ringtable.tables.checkpoints.manifest import Entry
 from ringtable.tables.checkpoints.reading import Checkpoint, Piece, opened
 from ringtable.tables.checkpoints.sharing import Buffers, OtherTable, Pulse, checking, in_threads, on_some_ranks
-from ringtable.tables.store import Chunk, RowStore, paused
+from ringtable.tables.store import RowStore, paused
 
 
 def load(
@@ -127,21 +128,9 @@ class _Loader:
                 self._fill(entry, store, pulse)
 
     def _fill(self, entry: Entry, main: RowStore, pulse: Pulse) -> None:
-        buffers = self.checkpoint.buffers
-        for store, rows, pieces in zip(
-            kinds.with_waiting(main), entry.sets(), self.checkpoint.sets(entry.name), strict=True
-        ):
-            if store.shape.rows is None:
-                store.reserve(min(rows.count, sum(piece.part.rows for piece in pieces)))
-            runs = [piece for piece in pieces if piece.part.first_key is not None]
-            in_threads(partial(_restore_run, store, buffers), runs, pulse)
-            # Deltas apply in order, and the same order of keys gives the same choice of rows to evict.
-            changes = (
-                piece.tensors(buffers)["keys"] if piece.removes else piece.chunk(buffers)
-                for piece in pieces
-                if piece.part.first_key is None
-            )
-            in_threads(partial(_apply, store), changes, pulse, in_order=True)
+        sets = zip(kinds.with_waiting(main), entry.sets(), self.checkpoint.sets(entry.name), strict=True)
+        for store, rows, pieces in sets:
+            _restore(store, rows.count, pieces, self.checkpoint.buffers, pulse)
             store.clock = rows.clock
             cursors.remember_load(store, self.checkpoint)
         main.version = entry.updates
@@ -152,12 +141,17 @@ class _Loader:
                 self.tables[entry.name] = kinds.named(entry.kind).attach(entry.name, self.job)
 
 
-def _restore_run(store: RowStore, buffers: Buffers, piece: Piece) -> None:
-    store.restore(piece.chunk(buffers), paused=True, first_row=piece.part.first_key or 0)
+def _restore(store: RowStore, count: int, pieces: list[Piece], buffers: Buffers, pulse: Pulse) -> None:
+    def read(piece: Piece | None) -> Callable[[], object]:
+        if piece is None:
+            return partial(store.reserve, min(count, sum(piece.part.rows for piece in pieces)))
+        if piece.removes:
+            return partial(store.remove, piece.tensors(buffers)["keys"], paused=True)
+        return partial(store.restore, piece.chunk(buffers), paused=True, first_row=piece.part.first_key or 0)
 
-
-def _apply(store: RowStore, change: Chunk | NDArray[Any]) -> None:
-    if isinstance(change, Chunk):
-        store.restore(change, paused=True)
-    else:
-        store.remove(change, paused=True)
+    runs = [piece for piece in pieces if piece.part.first_key is not None]
+    in_threads(lambda piece: read(piece)(), runs, pulse)
+    # Deltas apply in order, and the same order of keys gives the same choice of rows to evict.
+    keyed = [piece for piece in pieces if piece.part.first_key is None]
+    reservation = [] if store.shape.rows else [None]  # made while the first files are read
+    in_threads(read, [*reservation, *keyed], pulse, then=operator.call)

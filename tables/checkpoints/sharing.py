@@ -13,6 +13,7 @@ from ringtable.collectives.group import Group
 from ringtable.shm import errors
 
 T = TypeVar("T")
+R = TypeVar("R")
 Pulse = Callable[[], None]
 
 _THREADS = 4  # whatever the cores, for they often wait for the disk; each holds about two parts in memory
@@ -35,11 +36,13 @@ def no_pulse() -> None:
     pass
 
 
-def in_threads(work: Callable[[T], object], items: Iterable[T], pulse: Pulse, *, in_order: bool = False) -> None:
+def in_threads(
+    work: Callable[[T], R], items: Iterable[T], pulse: Pulse, *, then: Callable[[R], object] | None = None
+) -> None:
     """Call `work` on every item, in this thread and a few others. The first error stops all, and is raised.
 
-    A thread draws an item when it is free for it, which bounds memory. With `in_order`, only the drawing of the next
-    item overlaps the work on one. Unlike an executor, this also works in an `atexit` handler.
+    A thread draws an item when it is free for it, which bounds memory. `then` gets the results one at a time, in the
+    order of the items. Unlike an executor, this also works in an `atexit` handler.
     """
     source, drawing, progress = enumerate(items), threading.Lock(), threading.Condition()
     finished = 0
@@ -52,10 +55,11 @@ def in_threads(work: Callable[[T], object], items: Iterable[T], pulse: Pulse, *,
             if failures or not (drawn := next(source, None)):
                 return False
         between()
+        result = work(drawn[1])
         with progress:
-            progress.wait_for(lambda: not in_order or failures or finished == drawn[0])
-        if not failures:
-            work(drawn[1])
+            progress.wait_for(lambda: not then or failures or finished == drawn[0])
+        if then and not failures:
+            then(result)
         with progress:
             finished += 1
             progress.notify_all()
@@ -76,7 +80,7 @@ def in_threads(work: Callable[[T], object], items: Iterable[T], pulse: Pulse, *,
 
     def lead() -> None:
         pulse()
-        if len(helping) + 1 < (min(_THREADS, 2) if in_order else _THREADS):
+        if len(helping) + 1 < _THREADS:
             helping.append(threading.Lock())
             threading.Thread(target=help_holding, args=helping[-1:], name="rt-checkpoint").start()
 
