@@ -12,6 +12,7 @@ from ringtable.recipes.objective import Reals
 from ringtable.recipes.preparation import own_job
 from ringtable.recipes.schema import ReadOptions
 from ringtable.recipes.state import State
+from ringtable.recipes.vocabulary import warn_of_unseen
 
 _ROWS_PER_PART = 1 << 16
 
@@ -21,6 +22,7 @@ def predict(directory: str, file: str, options: ReadOptions) -> Iterator[Reals]:
     with own_job("predict") as job, threadpool_limits(1):
         state = State.load(directory, job)
         data, _ = reading.read(file, options, private_array, schema=state.schema, labelled=False)
+        warn_of_unseen(file, state.best_table, data, state.schema)
         model, rows = Model(state.architecture), len(data.labels)
         for start in range(0, rows, _ROWS_PER_PART):
             examples = np.arange(start, min(start + _ROWS_PER_PART, rows))

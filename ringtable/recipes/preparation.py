@@ -19,7 +19,7 @@ from ringtable.recipes.schema import ReadOptions, Schema
 from ringtable.recipes.state import BEST_TABLE, LIVE_TABLE, Command, Progress, Settings, State
 from ringtable.recipes.synthetic import click_log
 from ringtable.recipes.training import FIRST_ACCUMULATOR, ROW_RATE, Splits
-from ringtable.recipes.vocabulary import put_first_rows
+from ringtable.recipes.vocabulary import put_first_rows, unseen_shares
 
 _FEWEST_ROWS = 5
 
@@ -75,6 +75,8 @@ def first_state(command: Command, settings: Settings, splits: Splits, schema: Sc
     table = make_table(LIVE_TABLE, rt.optim.Adagrad(lr=ROW_RATE, initial_accumulator_value=FIRST_ACCUMULATOR))
     best_table = make_table(BEST_TABLE, rt.optim.SGD())
     put_first_rows(table, architecture, splits.data, splits.train, random, job)
+    for column, share in zip(schema.columns, unseen_shares(table, splits.data, splits.validation), strict=True):
+        column.unseen = share
     accumulators = np.full_like(dense, FIRST_ACCUMULATOR)
     return State(
         command, fingerprint(splits), schema, architecture, objective, Progress(),

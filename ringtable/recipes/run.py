@@ -11,6 +11,7 @@ from ringtable.recipes.preparation import fingerprint, first_state, own_job, rea
 from ringtable.recipes.schema import ReadOptions, Schema
 from ringtable.recipes.state import Command, Settings, State, forget_start, note_start, noted_start
 from ringtable.recipes.training import Splits, train
+from ringtable.recipes.vocabulary import warn_of_unseen
 
 Options = TypeVar("Options", Settings, ReadOptions)
 
@@ -41,6 +42,8 @@ def run(given: Command, save: str | None, resume: str | None) -> dict[str, Any]:
                 f"{resume} was trained on other rows or columns, or split them otherwise. To resume it, give the same "
                 "file and options, or none. To start again, use --save."
             )
+        if test_file := command.get("test"):
+            warn_of_unseen(test_file, state.table, splits.test_data, state.schema)
         state.command = command
         share_dense(state, job)
         return rt.launch(train, settings.workers, args=(settings, splits, state, save), job=job)[0]

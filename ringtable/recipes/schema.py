@@ -39,6 +39,7 @@ class Column:
     name: str
     role: Role
     quantiles: list[float] = field(default_factory=list)  # of a numeric column in the training file
+    unseen: float = 1.0  # the share of validation rows with a value that the model has no row for
 
 
 @dataclass

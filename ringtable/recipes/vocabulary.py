@@ -1,15 +1,19 @@
-"""Gives a row to every feature that training sees often enough to learn."""
+"""Gives a row to every feature that training sees often enough to learn, and notices values that have none."""
+
+import sys
 
 import numpy as np
 
 import ringtable as rt
-from ringtable.recipes.dataset import Dataset, Indices
+from ringtable.recipes.dataset import ColumnData, Dataset, Indices
 from ringtable.recipes.model import FACTORS, RARITY, Architecture, examples_per_call, rare_keys
+from ringtable.recipes.schema import Schema
 
 _MIN_OCCURRENCES = 2  # rarer values share a row per field, which so learns what to expect of an unseen value
 _SHARED_ROW_OCCURRENCES = 100
 _FACTOR_DEVIATION = 0.1
 _ROWS_PER_CALL = 1 << 16
+_SAMPLE_EXAMPLES, _ENOUGH_TO_JUDGE = 1000, 20
 
 
 def put_first_rows(
@@ -43,3 +47,24 @@ def put_first_rows(
     shared = np.zeros((architecture.fields, architecture.dim), np.float32)
     shared[:, RARITY] = _SHARED_ROW_OCCURRENCES**-0.5
     table.put(rare_keys(np.arange(architecture.fields)), shared)
+
+
+def unseen_shares(table: rt.Table, data: Dataset, examples: Indices) -> list[float]:
+    """For each column, the share of these examples whose value has no row. libFM and libffm have no columns."""
+    if not isinstance(data, ColumnData):
+        return []
+    sample = data.keys[examples[:: len(examples) // _SAMPLE_EXAMPLES + 1]]
+    return [float(np.mean(table.lookup(keys)[:, RARITY] == 0)) for keys in sample.T]
+
+
+def warn_of_unseen(path: str, table: rt.Table, data: Dataset, schema: Schema) -> None:
+    """Point out columns whose values were familiar in training and are not in this file."""
+    if len(data.labels) < _ENOUGH_TO_JUDGE:
+        return
+    for column, share in zip(schema.columns, unseen_shares(table, data, np.arange(len(data.labels))), strict=True):
+        if share >= 0.9 and column.unseen <= 0.5:
+            print(
+                f"Warning: {path}: {share:.0%} of the values in column {column.name!r} are new to the model. Check "
+                "that they are written as in the training file: spreadsheets rewrite dates and long ids.",
+                file=sys.stderr,
+            )

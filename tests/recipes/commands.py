@@ -26,5 +26,5 @@ def refusal(*args):
 
 def predictions(directory, file):
     result = support.run_cli("predict", directory, file)
-    assert result.returncode == 0, result.stderr
+    assert (result.returncode, result.stderr) == (0, "")
     return np.array(result.stdout.splitlines(), float)

@@ -60,6 +60,16 @@ def test_predictions_give_the_reported_scores(folder, report):
     assert -np.log(np.where(clicked, chances, 1 - chances)).mean() == pytest.approx(report["logloss"], abs=1e-6)
 
 
+def test_ids_that_a_spreadsheet_has_rounded_get_a_warning(folder, report, tmp_path):
+    rounded = tmp_path / "rounded.csv"
+    pyarrow.csv.write_csv(pyarrow.csv.read_csv(folder / "test.csv"), str(rounded))  # the ids pass through floats
+
+    for command in ["predict", folder / "model"], ["train", "--resume", folder / "model", "--save", tmp_path, "--test"]:
+        result = support.run_cli(*command, rounded)
+        assert (result.returncode, result.stderr.count("Warning")) == (0, 1)
+        assert f"{rounded}: 100% of the values in column 'user_id' are new" in result.stderr
+
+
 def test_a_seed_gives_the_same_bits_whatever_the_test_rows_are(folder, options, report, tmp_path):
     other, _ = train(*options, "--test", folder / "train.csv", "--save", tmp_path)
 

@@ -85,6 +85,8 @@ def _find_fields(data: SparseData, kind: str) -> list[int]:
 def _fill(source: Source, kind: str, allocate: Allocate, labelled: bool) -> SparseData:
     lines, colons = source.count(":")
     capacity = colons // _ENTRY[kind].count(":")
+    if not lines:
+        raise InputError(f"{source.path} is empty.")
     if not capacity:
         raise InputError(f"{source.path} has no {_ENTRY[kind]} entries, so it is not {kind}. Check --format.")
     labels, offsets = allocate("labels", (lines,), "float32"), allocate("offsets", (lines + 1,), "int64")
