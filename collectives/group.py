@@ -285,7 +285,7 @@ class Group:
             with self._checking():
                 try:
                     name = f"{self._token}-{self._buffers_made}"
-                    segment = Segment.open(self._job, "buffer", name, pitch * self.size)
+                    segment = Segment.open(self._job, segments.BUFFER, name, pitch * self.size)
                 except OutOfSharedMemory as error:
                     shortage = str(error)
             shortage = next(filter(None, self._gather_values(None, shortage, Collective.buffer)), None)
@@ -311,20 +311,26 @@ class Group:
         communicator = self._idle()
         if communicator.inherited:
             raise messages.inherited(self.rank)
-        room = len(self._parcels[0]) if self._parcels else -1
-        if nbytes <= room:
+        try:
+            room = len(self._parcels[0]) if self._parcels and not communicator.broken else -1
+            if nbytes <= room:
+                with self._checking():
+                    fill(self._parcels[self.rank][:nbytes])
+            lengths = communicator.allgather_number(Collective.exchange, tag, nbytes)
+            if max(lengths) > room:
+                self._parcels = []  # frees the old buffer first
+                self._parcels = self._share(max(lengths) * 5 // 4, tag)
+                with self._checking():
+                    fill(self._parcels[self.rank][:nbytes])
+                communicator.agree(Collective.exchange, None)
             with self._checking():
-                fill(self._parcels[self.rank][:nbytes])
-        lengths = communicator.allgather_number(Collective.exchange, tag, nbytes)
-        if max(lengths) > room:
-            self._parcels = []  # frees the old buffer first
-            self._parcels = self._share(max(lengths) * 5 // 4, tag)
-            with self._checking():
-                fill(self._parcels[self.rank][:nbytes])
-            communicator.agree(Collective.exchange, None)
-        with self._checking():
-            yield [part[:length] for part, length in zip(self._parcels, lengths, strict=True)]
-        self._idle().agree(Collective.exchange, None)
+                yield [part[:length] for part, length in zip(self._parcels, lengths, strict=True)]
+            self._idle().agree(Collective.exchange, None)
+        except BaseException as error:
+            # After Ctrl-C the others may still be reading our parcel, which our next call would overwrite.
+            if not isinstance(error, Exception) and self.size > 1:
+                communicator.give_up(_native.BreakageCause.interrupted, [self.rank])
+            raise
 
     @contextlib.contextmanager
     def _exchange(self, parts: Sequence[NDArray[Any]], tag: str = "") -> Iterator[list[list[NDArray[Any]]]]:

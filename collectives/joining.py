@@ -142,7 +142,7 @@ def check_size(size: int) -> int:
 def remove_groups_of_launch(job: str, launch: str) -> None:
     """Free what the ended ranks of a launch have left, also of a group that some never joined."""
     with contextlib.suppress(NotFound):
-        Segment.attach(job, segments.KIND, f"world-{launch}").unlink()
+        segments.remove_ended(Segment.attach(job, segments.KIND, f"world-{launch}"))
     segments.remove_dead_groups(job)
 
 

@@ -8,7 +8,7 @@ from ringtable.shm import files, names
 from ringtable.shm.errors import BadSegment, NotFound
 from ringtable.shm.segment import Segment
 
-KIND = "group"
+KIND, BUFFER = "group", "buffer"
 _LARGEST_STAGE = 256 << 10
 _ALL_STAGES = 32 << 20
 _ALL_SMALL_ARRAYS = 8 << 10  # what each rank reads in an allreduce of one step
@@ -63,4 +63,11 @@ def remove_dead_groups(job: str) -> None:
             with files.opened(file, writable=False) as fd:
                 segment = Segment.attach(job, KIND, files.read_header(fd, file)[0].name)
             if all(rank.pid is not None and not rank.alive for rank in rank_statuses(segment)):
-                segment.unlink()
+                remove_ended(segment)
+
+
+def remove_ended(segment: Segment) -> None:
+    """Free a group whose ranks have ended, and any buffer that they were making."""
+    for file in names.segment_files(f"{names.job_prefix(segment.job)}{BUFFER}.{segment.token}-"):
+        files.remove(file)
+    segment.unlink()

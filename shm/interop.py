@@ -13,7 +13,10 @@ _DLPACK_GPU = (2, 13)  # CUDA memory, plain and managed
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    """Like `np.dtype`, and sure to know the name "bfloat16"."""
+    """Like `np.dtype`, and sure to know the name "bfloat16" and torch's dtypes."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(dtype, torch.dtype):
+        return np.dtype(str(dtype).removeprefix("torch."))
     return np.dtype(dtype)
 
 

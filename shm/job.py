@@ -90,11 +90,24 @@ class Hold:
     @contextlib.contextmanager
     def naming(self, file: str) -> Iterator[None]:
         """Keep other processes and threads from making or removing `file`."""
-        byte = _FIRST_NAME_BYTE + xxhash.xxh3_64_intdigest(file.encode()) % (1 << 60)
-        with LockFile(self._locks.fd) as locks, locks.exclusive(byte, DEFAULT_TIMEOUT) as taken:
-            if not taken:
-                raise Timeout(f"Another process has been making {file} for {DEFAULT_TIMEOUT:g} s. Is it stopped?")
+        with _naming(self._locks.fd, file):
             yield
+
+
+@contextlib.contextmanager
+def _naming(anchor_fd: int, file: str) -> Iterator[None]:
+    byte = _FIRST_NAME_BYTE + xxhash.xxh3_64_intdigest(file.encode()) % (1 << 60)
+    with LockFile(anchor_fd) as locks, locks.exclusive(byte, DEFAULT_TIMEOUT) as taken:
+        if not taken:
+            raise Timeout(f"Another process has been making {file} for {DEFAULT_TIMEOUT:g} s. Is it stopped?")
+        yield
+
+
+@contextlib.contextmanager
+def unnaming(job: str, file: str) -> Iterator[None]:
+    """`Hold.naming` for a removal, which must not hold the job again after `close`. It may raise FileNotFoundError."""
+    with files.opened(names.anchor_file(names.job_prefix(job)), writable=True) as fd, _naming(fd, file):
+        yield
 
 
 _holds: dict[str, Hold] = {}

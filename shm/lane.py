@@ -7,6 +7,7 @@ from multiprocessing import util
 from typing import Any
 
 from ringtable import _native
+from ringtable.shm.errors import explain
 from ringtable.shm.requests import Request
 from ringtable.shm.tracker import Outcome, Tracker
 
@@ -17,8 +18,15 @@ class _Engine:
     def __init__(self) -> None:
         self.native = _native.Lane(SLOTS)
         self.tracker = Tracker(self.native.ledger, self.native.conclude)
+        self._stopped = False
         # Before the job's holds go, and before the interpreter frees the buffers that tasks write.
-        self._at_exit = util.Finalize(None, _close_if_alive, args=(weakref.ref(self),), exitpriority=-50)
+        self._at_exit = util.Finalize(None, _settle_if_alive, args=(weakref.ref(self),), exitpriority=-50)
+
+    def post(self, ticket: int, task: _native.Task) -> None:
+        # The ticket is pending by now, so _stop() ends it unless this sees the flag.
+        if self._stopped:
+            raise explain("stopped", {})
+        self.native.post(ticket, task)
 
     def drain(self) -> None:
         pending = self.tracker.pending
@@ -26,26 +34,38 @@ class _Engine:
             tickets = list(pending)  # not what other threads go on to submit
             self.tracker.wait_until(lambda: pending.keys().isdisjoint(tickets), math.inf)
 
-    def close(self) -> None:
-        self._at_exit.cancel()
+    def settle(self) -> None:
+        """Leave no task running. The thread stays if it can, for exit handlers and threads that come later."""
+        # Writes are finished. A collective, which cannot be cancelled, may be waiting for a peer that never comes.
+        if not all(outcome.cancellable for outcome in self.tracker.pending.copy().values()):
+            self._stop()
+        try:
+            self.drain()
+        except BaseException:
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
         if self.tracker.inherited:
             return
-        try:
-            # Writes are finished. A collective, which cannot be cancelled, may be waiting for a peer that never comes.
-            if all(outcome.cancellable for outcome in self.tracker.pending.copy().values()):
-                self.drain()
-        finally:
-            self.native.stop()
-        self.tracker.wait_until(lambda: True, 0)
+        self._stopped = True
+        self.native.stop()
+        for outcome in self.tracker.pending.copy().values():
+            self.tracker.withdraw(outcome)  # which also collects those that ran
+
+    def close(self) -> None:
+        self._at_exit.cancel()
+        self.settle()
+        self._stop()
 
     def __del__(self) -> None:
         if hasattr(self, "_at_exit"):
             self.close()
 
 
-def _close_if_alive(reference: Callable[[], _Engine | None]) -> None:
+def _settle_if_alive(reference: Callable[[], _Engine | None]) -> None:
     if engine := reference():
-        engine.close()
+        engine.settle()
 
 
 class Lane:
@@ -67,7 +87,9 @@ class Lane:
         forks = _native.fork_count()
         engine = self._engines.get(forks) or self._engines.setdefault(forks, _Engine())
         outcome = Outcome(result, then, (borrowed, result), cancellable)
-        engine.tracker.issue(lambda ticket: engine.native.post(ticket, task), outcome)
+        engine.tracker.issue(lambda ticket: engine.post(ticket, task), outcome)
+        if cancellable and util.is_exiting():
+            engine.drain()  # nothing later would finish a write
         return Request(engine.tracker, outcome, engine)
 
     def drain(self) -> None:

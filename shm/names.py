@@ -13,9 +13,9 @@ _ANCHOR = "job"
 
 def check_name(name: object, what: str) -> str:
     if not isinstance(name, str):
-        raise TypeError(f"The name of a {what} must be a string, not {name!r}.")
+        raise TypeError(f"The {what}'s name must be a string, not {name!r}.")
     if not 0 < len(name) <= MAX_NAME_LENGTH:
-        raise ValueError(f"The name of a {what} must have 1 to {MAX_NAME_LENGTH} characters, not {len(name)}.")
+        raise ValueError(f"The {what}'s name must have 1 to {MAX_NAME_LENGTH} characters, not {len(name)}.")
     return name
 
 

@@ -84,9 +84,19 @@ class Request(Generic[T]):
         return f"<Request {self.id}: {'done' if self._outcome.done else 'pending'}>"
 
 
+def _listed(requests: Iterable[Request[T]]) -> list[Request[T]]:
+    if not isinstance(requests, Iterable):
+        raise TypeError(f"requests must be a list, not {requests!r:.60}. For a single request, call its wait().")
+    listed = list(requests)
+    for request in listed:
+        if not isinstance(request, Request):
+            raise TypeError(f"requests must come from asynchronous calls, and {request!r:.60} does not.")
+    return listed
+
+
 def wait_all(requests: Iterable[Request[T]], timeout: float | None = None) -> list[T]:
     """Wait until all have ended, then return their results in order, or raise the first error among them."""
-    requests = list(requests)
+    requests = _listed(requests)
     deadline = time.monotonic() + seconds(timeout)
     for request in requests:
         if not request._ends_within(deadline - time.monotonic()):
@@ -96,7 +106,7 @@ def wait_all(requests: Iterable[Request[T]], timeout: float | None = None) -> li
 
 def wait_any(requests: Iterable[Request[T]], timeout: float | None = None) -> Request[T]:
     """Return one request that has ended. Its `wait` gives the result."""
-    requests, limit = list(requests), seconds(timeout)
+    requests, limit = _listed(requests), seconds(timeout)
     if not requests:
         raise ValueError("wait_any needs at least one request, but got none.")
     if len({request._tracker for request in requests}) == 1:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ringtable import _native
 from ringtable.shm import files, names
 from ringtable.shm.errors import BadSegment, NotFound
-from ringtable.shm.job import JobLike, hold, job_name, watch
+from ringtable.shm.job import JobLike, hold, job_name, unnaming, watch
 from ringtable.shm.waiting import poll
 
 
@@ -111,11 +111,9 @@ class Segment:
     def unlink(self) -> None:
         """Remove the name, unless it has passed to a later segment. Mappings stay valid."""
         file = names.segment_file(self.job, self.kind, self.name)
-        if not (names.DIRECTORY / file).exists():
-            return
         with (
             contextlib.suppress(FileNotFoundError),
-            hold(self.job).naming(file),
+            unnaming(self.job, file),
             files.opened(file, writable=False) as fd,
         ):
             if files.read_header(fd, file)[0].token == self.token:

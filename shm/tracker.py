@@ -29,17 +29,18 @@ class Outcome:
         self.callbacks: list[Callable[[], object]] = []
 
     def end(self, error: BaseException | None) -> None:
-        if self.done:
-            return
-        if error is None and self.then:
-            try:
-                self.result = self.then()
-            except Exception as failure:
-                error = failure
-        self.error, self.done = error, True
+        """After Ctrl-C it is called again, and goes on from where it was."""
+        if not self.done:
+            if error is None and self.then:
+                try:
+                    self.result = self.then()
+                except Exception as failure:
+                    error = failure
+            self.error, self.done = error, True
         self.then = self.borrowed = None
         while self.callbacks:
-            self.callbacks.pop()()
+            self.callbacks[-1]()
+            del self.callbacks[-1:]
 
     def __del__(self) -> None:
         if self.error is not None and not self.seen:
@@ -127,11 +128,13 @@ class Tracker:
                     outcome.end(None)
                 self.pending.pop(ticket, None)
             self._ledger.close(ticket)
-        while abandoned and self.pending:
-            self.pending.popitem()[1].end(abandoned())
+        if abandoned:
+            for ticket, outcome in self.pending.copy().items():
+                outcome.end(abandoned())
+                self.pending.pop(ticket, None)
 
     def notify(self, outcome: Outcome, callback: Callable[[], object]) -> None:
-        """Have some thread call `callback` when the request ends. It must be quick, and must not raise."""
+        """Have some thread call `callback` when the request ends. It must be quick, repeatable, and not raise."""
         self._refuse_child()
         with self._lock:
             if outcome.done:

@@ -17,7 +17,7 @@ from typing import Any
 from ringtable.collectives.joining import check_size, remove_groups_of_launch
 from ringtable.launcher.cores import divide_cores, thread_limits
 from ringtable.launcher.report import Failure, Success
-from ringtable.launcher.worker import Worker
+from ringtable.launcher.worker import REAP_TIMEOUT, Worker
 from ringtable.shm.errors import WorkerFailed
 from ringtable.shm.job import Job, JobLike
 from ringtable.shm.waiting import seconds
@@ -57,6 +57,11 @@ def started_workers(
     call: object, ranks: int, *, job: JobLike, timeout: float | None, attempt: int = 0
 ) -> Iterator[list[Worker]]:
     """Start a process for each rank, in which `init` finds the group. None of them outlives the block."""
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        raise RuntimeError(
+            "This process ignores SIGCHLD, so it could never learn how a worker ended. "
+            "Call signal.signal(signal.SIGCHLD, signal.SIG_DFL) first."
+        )
     launch = secrets.token_hex(8)
     variables = {
         **thread_limits(ranks),
@@ -77,8 +82,12 @@ def started_workers(
 
 
 def _results(workers: list[Worker]) -> list[Any]:
+    def cause_known() -> bool:
+        return any(not failure.secondary for failure, _ in _failures(workers))
+
     watch(workers, lambda: bool(_failures(workers)), math.inf)
-    watch(workers, lambda: any(not failure.secondary for failure, _ in _failures(workers)), _WAIT_FOR_CAUSE)
+    watch(workers, cause_known, _WAIT_FOR_CAUSE)
+    watch([worker for worker in workers if worker.dying()], cause_known, REAP_TIMEOUT)
     if failures := _failures(workers):
         first, rank = min(failures, key=lambda entry: (entry[0].secondary, entry[0].time))
         error = WorkerFailed(f"rank {rank} {first.description}", rank)

@@ -5,6 +5,7 @@ that only the launcher can write: when that end closes, even by SIGKILL, the ker
 That needs no code in the worker, so it holds while the worker starts, too.
 """
 
+import atexit
 import contextlib
 import fcntl
 import multiprocessing
@@ -16,11 +17,13 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import IO, Any
 
 from ringtable.launcher.report import Failure, Success
 
-_REAP_TIMEOUT = 30.0
+REAP_TIMEOUT = 30.0
+_EXITING = 0x4  # the kernel's PF_EXITING
 _starting = threading.Lock()
 _lifelines: set[Connection] = set()
 
@@ -113,6 +116,16 @@ class Worker:
             if self.report is None or (code != 0 and isinstance(self.report, Success)):
                 self.report = Failure.ended(code)
 
+    def dying(self) -> bool:
+        """Whether it has ended without a report, but the kernel is still freeing its memory, which can take seconds."""
+        if self.report is not None:
+            return False
+        try:
+            fields = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+        return bool(int(fields[6]) & _EXITING)
+
     def terminate(self) -> None:
         if self._process.exitcode is None:  # not reaped, so the pid is still ours
             try:
@@ -127,7 +140,7 @@ class Worker:
     def close(self) -> None:
         with self._resources:
             self.kill()
-            if multiprocessing.connection.wait([self._pidfd], _REAP_TIMEOUT):
+            if multiprocessing.connection.wait([self._pidfd], REAP_TIMEOUT):
                 self._process.join()
                 self._process.close()
 
@@ -158,8 +171,15 @@ def _work(call_file: IO[bytes], report_file: IO[bytes], notice: Connection, teth
     with report_file:
         pickle.dump(report, report_file, pickle.HIGHEST_PROTOCOL)
     notice.send_bytes(b"")
+    _shut_down_like_a_script()
     if isinstance(report, Failure):
         sys.exit(report.exit_code)
+
+
+def _shut_down_like_a_script() -> None:
+    """Before Python 3.13, multiprocessing would close clients and servers under running threads and exit handlers."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
 
 
 def _drop_lifelines_in_child() -> None:

@@ -48,13 +48,14 @@ void Doorbell::wake() {
   }
 }
 
+void check_stop_flag() {
+  // Relaxed: the flag guards no data.
+  if (stop_flag && stop_flag->load(std::memory_order_relaxed)) throw Fault("stopped");
+}
+
 void check_interrupt() {
-  if (stop_flag) {
-    // Relaxed: the flag guards no data.
-    if (stop_flag->load(std::memory_order_relaxed)) throw Fault("stopped");
-  } else if (signal_check && gettid() == getpid()) {
-    signal_check();
-  }
+  check_stop_flag();
+  if (!stop_flag && signal_check && gettid() == getpid()) signal_check();
 }
 
 void set_signal_check(void (*check)()) { signal_check = check; }

@@ -78,8 +78,13 @@ struct Patience {
 // A death rings no bell, so sleepers look around this often.
 inline constexpr int64_t kSliceNs = 20'000'000;
 
+// A wait runs signal handlers only once it has lasted this long. The caller may hold a lock that a handler needs, as
+// one that saves a table does, and a healthy peer is through well before.
+inline constexpr int64_t kSignalDelayNs = 2 * kSliceNs;
+
 // Throws if this thread should stop waiting: after Ctrl-C in the main thread, or once its stop flag is raised.
 void check_interrupt();
+void check_stop_flag();  // the second of those alone
 void set_signal_check(void (*check)());
 void set_stop_flag(const std::atomic<bool>* flag);
 
@@ -92,15 +97,16 @@ bool wait_until(Doorbell& bell, Ready&& ready, Deadline& deadline, Watch&& watch
     cpu_relax();
     if (ready()) return true;
   }
-  for (const int64_t until = deadline.remaining_ns() - patience.yield_ns;;) {
+  const int64_t allowed = deadline.remaining_ns();
+  for (;;) {
     const int64_t left = deadline.remaining_ns();
-    if (left <= until || left <= 0) break;
+    if (allowed - left >= patience.yield_ns || left <= 0) break;
     sched_yield();
     if (ready()) return true;
   }
   for (;;) {
     watch();
-    check_interrupt();
+    allowed - deadline.remaining_ns() < kSignalDelayNs ? check_stop_flag() : check_interrupt();
     const int64_t left = deadline.remaining_ns();
     if (left <= 0) return ready();
     const uint32_t ticket = bell.arm();

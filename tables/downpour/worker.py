@@ -23,6 +23,7 @@ from ringtable.tables.downpour.sparse import SparseTable
 from ringtable.tables.settings import whole_number
 
 _GRAD = "@GRAD"
+_Pushes = collections.deque[Request[None]]
 
 
 class Worker:
@@ -41,8 +42,7 @@ class Worker:
         self._dense: list[DenseTable] = []
         self._names: set[str] = set()
         self._lane = Lane()
-        self._pushes: collections.deque[Request[None]] = collections.deque()
-        self._turn = threading.Lock()
+        self._windows: dict[int, tuple[threading.Lock, _Pushes]] = {}  # by fork count: a child has none of the pushes
 
     def add_sparse_table(
         self,
@@ -113,29 +113,28 @@ class Worker:
         pushes = [slots.prepare(batch, named, clicks) for slots in self._sparse]
         for table in self._dense:
             pushes.append(table._prepare({name: named[name] for name in table.config.shapes if name in named}))
-        with self._turn:
-            self._settle(self.window - 1)
+        turn, unfinished = self._window()
+        with turn:
+            _settle(unfinished, self.window - 1)
             request = self._lane.submit(_native.downpour_push_task(pushes), borrowed=pushes)
-            self._pushes.append(request)
+            unfinished.append(request)
         return copy.copy(request)  # which the caller may release
 
     def flush(self) -> None:
         """Wait until every push has been applied, or raise the error of one that failed."""
-        with self._turn:
-            self._settle(0)
+        turn, unfinished = self._window()
+        with turn:
+            _settle(unfinished, 0)
             self._lane.drain()  # Ctrl-C may have kept a push out of the list
 
     @property
     def unfinished(self) -> int:
         """How many pushes are queued or running."""
-        return sum(not request.done() for request in self._pushes.copy())
+        return sum(not request.done() for request in self._window()[1].copy())
 
-    def _settle(self, most: int) -> None:
-        """Forget the pushes that have ended, and wait until at most `most` are left."""
-        while self._pushes and (len(self._pushes) > most or self._pushes[0].done()):
-            wait_any([self._pushes[0]])  # apart from its error, so that Ctrl-C leaves the push counted
-            with contextlib.suppress(CancelledError):
-                self._pushes.popleft().wait()
+    def _window(self) -> tuple[threading.Lock, _Pushes]:
+        forks = _native.fork_count()
+        return self._windows.get(forks) or self._windows.setdefault(forks, (threading.Lock(), collections.deque()))
 
     def _by_name(self, grads: Mapping[str, Any]) -> dict[str, Any]:
         named = {}
@@ -205,6 +204,14 @@ class Worker:
 
     def __repr__(self) -> str:
         return f"<Worker of server {self.server.name!r}, window {self.window}>"
+
+
+def _settle(pushes: _Pushes, most: int) -> None:
+    """Forget the pushes that have ended, and wait until at most `most` are left."""
+    while pushes and (len(pushes) > most or pushes[0].done()):
+        wait_any([pushes[0]])  # apart from its error, so that Ctrl-C leaves the push counted
+        with contextlib.suppress(CancelledError):
+            pushes.popleft().wait()
 
 
 def _listed(names: Iterable[str], what: str) -> list[str]:

@@ -46,11 +46,11 @@ class ParameterServer:
         self._seat: _native.Roster | None = _new_roster(self.job)
         try:
             self._shards = self._publish(self._seat.member())
+            threading.Thread(target=self._run, name="rt-server", daemon=True).start()
         except BaseException:
             self._leave()
             raise
         self._at_exit = util.Finalize(None, self.close, exitpriority=-60)  # after clients, before the job's hold
-        threading.Thread(target=self._run, name="rt-server", daemon=True).start()
 
     def close(self) -> None:
         """Finish the requests that are queued, and stop. Clients then get `PeerDied`. The tables stay in the job."""

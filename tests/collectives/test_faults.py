@@ -1,5 +1,6 @@
 """Ranks that die, stall, are interrupted or fork. Each test has processes of its own."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -144,6 +145,23 @@ def test_ctrl_c_ends_a_wait_and_releases_the_others(children, job):
     error = ranks.outcome(2, since=sent)
     assert (type(error), error.rank) == (rt.PeerDied, 1)
     assert "interrupted" in str(error)
+
+
+def be_interrupted_in_an_exchange(group):
+    with contextlib.suppress(KeyboardInterrupt), group._exchange([np.ones(1)]) as everyone:
+        if group.rank == 0:
+            raise KeyboardInterrupt
+        eventually(lambda: group._communicator.broken, DEADLINE / 2)
+        time.sleep(0.05)
+        assert everyone[0][0] == 1
+    with group._exchange([np.zeros(1)]):
+        pass
+
+
+def test_ctrl_c_in_an_exchange_breaks_the_group_and_overwrites_nothing_that_peers_read(children, job):
+    ranks = Ranks(children, job, 2, be_interrupted_in_an_exchange)
+    for error in map(ranks.outcome, range(2)):
+        assert isinstance(error, rt.PeerDied) and "interrupted" in str(error)
 
 
 def test_a_death_is_reported_even_while_another_rank_is_late(children, job):

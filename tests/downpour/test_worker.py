@@ -1,3 +1,4 @@
+import multiprocessing
 import pickle
 import threading
 
@@ -146,3 +147,14 @@ def test_a_process_that_exits_without_a_flush_finishes_its_pushes():
     """
     result = support.run_python(code, pickle.dumps(worker).hex())
     assert (result.returncode, result.stderr, sparse.pull([1])[0, 0]) == (0, "", 400_000)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_pushes_without_its_parents_window():
+    worker, sparse, _ = make_worker()
+    push_one(worker)
+    child = multiprocessing.get_context("fork").Process(target=lambda: push_one(worker))
+    child.start()
+    child.join(support.DEADLINE)
+    worker.flush()
+    assert (child.exitcode, sparse.version) == (0, 2)

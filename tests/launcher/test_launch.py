@@ -1,3 +1,4 @@
+import mmap
 import os
 import signal
 import threading
@@ -113,3 +114,39 @@ def test_workers_outlive_other_threads_of_the_launcher(job):
     flags[1] = 1
     thread.join(support.DEADLINE)
     assert results == ["done"]
+
+
+def die_slowly(group):
+    if group.rank == 1:
+        ballast = mmap.mmap(-1, 400 << 20, flags=mmap.MAP_PRIVATE)
+        ballast.madvise(mmap.MADV_NOHUGEPAGE)
+        np.frombuffer(ballast, np.uint8)[:: mmap.PAGESIZE] = 1
+        group.barrier()
+        signal.raise_signal(signal.SIGKILL)
+    group.barrier()
+    while True:
+        group._communicator.check_peers()
+
+
+def test_a_killed_rank_is_the_cause_however_long_its_memory_takes_to_free(job, monkeypatch):
+    monkeypatch.setattr("ringtable.launcher.supervisor._WAIT_FOR_CAUSE", 0)
+    with pytest.raises(rt.WorkerFailed, match=r"^rank 1 was killed by SIGKILL"):
+        rt.launch(die_slowly, 2)
+
+
+def test_a_launcher_that_ignores_sigchld_is_refused_rather_than_left_spinning(job):
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        pytest.raises(RuntimeError, rt.launch, be_late, 1).match("SIGCHLD")
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+
+
+def die_while_making_a_buffer(group):
+    group._gather_values = lambda *_: signal.raise_signal(signal.SIGKILL)
+    group.zeros(1000)
+
+
+def test_ranks_killed_while_making_a_buffer_leave_none(job):
+    pytest.raises(rt.WorkerFailed, rt.launch, die_while_making_a_buffer, 2)
+    assert len(support.files_of(job)) == 1

@@ -78,3 +78,21 @@ def test_a_launcher_killed_while_workers_start_leaves_none(job, children, tmp_pa
 
     support.eventually(lambda: not any(map(support.running, pids)), timeout=20)
     rt.Job(f"{job}-next").close()
+
+
+LATE = """
+import atexit, threading, time, numpy as np, ringtable as rt
+server, client = rt.ParameterServer(), rt.ParameterClient()
+table = client.init_table("t", 4, 1, optimizer=rt.optim.SGD(lr=1))
+def step(who):
+    table.update_async([0], [[-1.0]]).wait(10)
+    print(who, client.get("t", [0]).item())
+step("main")
+atexit.register(step, "handler")
+threading.Thread(target=lambda: (time.sleep(0.1), step("thread"))).start()
+"""
+
+
+def test_a_scripts_threads_and_exit_handlers_end_before_its_handles_close(tmp_path):
+    result = support.run_cli("run", "-n", 1, script(tmp_path, LATE))
+    assert (result.stdout, result.stderr) == ("main 1.0\nthread 2.0\nhandler 3.0\n", "")

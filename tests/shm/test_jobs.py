@@ -51,6 +51,18 @@ def test_the_last_holder_removes_the_names(job, children):
     assert support.files_of(job) == []
 
 
+def test_removing_a_name_does_not_hold_a_closed_job_again(job, children):
+    segment = Segment.open(job, "array", "mine", 1)
+    holder = children.python(HOLDER, job)
+    support.read_line(holder)
+    rt.Job(job).close()
+
+    segment.unlink()  # as a dropped group or client does
+    holder.stdin.close()
+
+    assert holder.wait(support.DEADLINE) == 0 and support.files_of(job) == []
+
+
 def test_a_readonly_handle_does_not_hold_the_job(job, children):
     holder = children.python(HOLDER, job)
     support.read_line(holder)

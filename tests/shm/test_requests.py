@@ -142,6 +142,12 @@ def test_wait_any_gives_the_one_that_ended_among_several_handles(job, pair):
     assert rt.wait_any([held], timeout=support.DEADLINE) is held
 
 
+@pytest.mark.parametrize("wait", [rt.wait_all, rt.wait_any])
+def test_only_a_list_of_requests_can_be_waited_for(wait):
+    pytest.raises(TypeError, wait, 3).match("must be a list")
+    pytest.raises(TypeError, wait, [3]).match("and 3 does not")
+
+
 def test_await_leaves_the_loop_asleep_and_survives_a_timeout(pair):
     async def main():
         request = pair.issue()
@@ -196,3 +202,37 @@ def test_cancel_is_true_exactly_for_the_requests_that_never_ran(job):
                 cancelled += 1
         ran += len(rt.wait_all(requests, support.DEADLINE))
     assert table.version == ran and (table.lookup(ids) == ran).all()
+
+
+def test_updates_issued_after_the_exit_handlers_of_the_library_still_finish(job):
+    table = rt.Table(rt.TableConfig(1, 1, name="t", optimizer=rt.optim.SGD(lr=1)))
+    code = """
+        import atexit, os, sys
+
+        @atexit.register  # first, so that it runs last
+        def late():
+            used.update_async([0], [[1.0]]).wait(10)
+            unused.update_async([0] * 100_000, [[1.0]] * 100_000)
+            os._exit(0)
+
+        import ringtable as rt
+        used, unused = (rt.Table.attach("t", job=sys.argv[1]) for _ in range(2))
+        used.update_async([0], [[1.0]])
+    """
+    assert support.run_python(code, job).stderr == ""
+    assert table.version == 3
+
+
+def test_ctrl_c_while_a_request_ends_loses_no_waiter(pair):
+    request, calls = pair.issue(), []
+
+    def interrupted_once():
+        calls.append(None)
+        if len(calls) == 1:
+            raise KeyboardInterrupt
+
+    request._outcome.callbacks.append(interrupted_once)
+    pair.let_finish()
+    pytest.raises(KeyboardInterrupt, request.wait, support.DEADLINE)
+    pair.group._lane.drain()
+    assert len(calls) == 2
