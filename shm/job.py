@@ -1,14 +1,15 @@
 """Jobs: namespaces of segments that last as long as some process holds them.
 
-Holding is a shared lock on one byte of the job's anchor file. Joining, leaving and cleaning all pass through an
-exclusive lock on another, the door, so whoever finds no holder behind the door may remove the job. The anchor goes
-last, which leaves a removal that was cut short for the next process to finish.
+Holding is a shared lock on one byte of the job's anchor file. Joiners share a lock on another, the door, so that a
+stopped one keeps no other out. Whoever has the door alone and finds no holder behind it may remove the job. The anchor
+goes last, which leaves a removal that was cut short for the next process to finish.
 """
 
 import contextlib
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator
 from multiprocessing import util
 from typing import Any, Self
@@ -97,7 +98,7 @@ class Hold:
 @contextlib.contextmanager
 def _naming(anchor_fd: int, file: str) -> Iterator[None]:
     byte = _FIRST_NAME_BYTE + xxhash.xxh3_64_intdigest(file.encode()) % (1 << 60)
-    with LockFile(anchor_fd) as locks, locks.exclusive(byte, DEFAULT_TIMEOUT) as taken:
+    with LockFile(anchor_fd) as locks, locks.locked(byte, DEFAULT_TIMEOUT) as taken:
         if not taken:
             raise Timeout(f"Another process has been making {file} for {DEFAULT_TIMEOUT:g} s. Is it stopped?")
         yield
@@ -142,12 +143,14 @@ def _join(name: str) -> Hold | None:
     anchor = names.anchor_file(prefix)
     try:
         with files.opened(anchor, writable=True) as fd, LockFile(fd) as locks:
-            with locks.exclusive(_DOOR_BYTE, _DOOR_TIMEOUT) as taken:
+            with locks.locked(_DOOR_BYTE, _DOOR_TIMEOUT, shared=True) as taken:
                 if not taken:
-                    raise Timeout(f"Job {name!r} cannot be joined: a process is stopped while joining or cleaning it.")
+                    raise Timeout(f"Job {name!r} cannot be joined: a process is stopped while removing it.")
                 if os.fstat(fd).st_nlink and locks.locked_by_others(_HOLD_BYTE):
                     return Hold(name, fd, files.map_file(fd, anchor, writable=True)[1])
-            _remove_if_unheld(prefix, locks, _DOOR_TIMEOUT)
+            deadline = time.monotonic() + _DOOR_TIMEOUT
+            if not _remove_if_unheld(prefix, locks, _DOOR_TIMEOUT) and time.monotonic() >= deadline:
+                raise Timeout(f"Job {name!r} cannot be started again: a process is stopped while joining it.")
             return None
     except FileNotFoundError:
         pass
@@ -165,7 +168,7 @@ def _join(name: str) -> Hold | None:
 def _remove_if_unheld(prefix: str, locks: LockFile, timeout: float) -> bool:
     if locks.locked_by_others(_HOLD_BYTE):
         return False  # that holder looks again when it leaves
-    with locks.exclusive(_DOOR_BYTE, timeout) as taken:
+    with locks.locked(_DOOR_BYTE, timeout) as taken:
         if not taken or not os.fstat(locks.fd).st_nlink or locks.locked_by_others(_HOLD_BYTE):
             return False
         for file in [*names.segment_files(prefix), names.anchor_file(prefix)]:

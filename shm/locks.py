@@ -41,10 +41,10 @@ class LockFile:
         return self._ask(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte) != fcntl.F_UNLCK
 
     @contextlib.contextmanager
-    def exclusive(self, byte: int, timeout: float) -> Iterator[bool]:
+    def locked(self, byte: int, timeout: float, *, shared: bool = False) -> Iterator[bool]:
         """Yield whether the lock was taken in time."""
         try:
-            yield any(self.try_lock(byte) for _ in poll(timeout))
+            yield any(self.try_lock(byte, shared=shared) for _ in poll(timeout))
         finally:
             self.unlock(byte)
 

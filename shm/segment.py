@@ -47,6 +47,8 @@ class Segment:
         job = job_name(job)
         file = names.segment_file(job, kind, names.check_name(name, kind))
         held = hold(job)
+        with contextlib.suppress(FileNotFoundError):  # without the lock, so that a stopped process delays nobody
+            return cls._map(file, held.roster, writable=True)
         with held.naming(file):
             with contextlib.suppress(FileNotFoundError):
                 return cls._map(file, held.roster, writable=True)

@@ -137,7 +137,8 @@ def test_a_killed_rank_is_the_cause_however_long_its_memory_takes_to_free(job, m
 def test_a_launcher_that_ignores_sigchld_is_refused_rather_than_left_spinning(job):
     before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     try:
-        pytest.raises(RuntimeError, rt.launch, be_late, 1).match("SIGCHLD")
+        with pytest.raises(RuntimeError, match="SIGCHLD"):
+            rt.launch(be_late, 1)
     finally:
         signal.signal(signal.SIGCHLD, before)
 
@@ -148,5 +149,6 @@ def die_while_making_a_buffer(group):
 
 
 def test_ranks_killed_while_making_a_buffer_leave_none(job):
-    pytest.raises(rt.WorkerFailed, rt.launch, die_while_making_a_buffer, 2)
+    with pytest.raises(rt.WorkerFailed):
+        rt.launch(die_while_making_a_buffer, 2)
     assert len(support.files_of(job)) == 1

@@ -5,12 +5,13 @@ import random
 import signal
 import stat
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ringtable as rt
-from ringtable.shm import names
+from ringtable.shm import files, names
 from ringtable.shm.errors import BadSegment
 from ringtable.shm.job import remove_stale_jobs
 from ringtable.shm.segment import Segment
@@ -109,6 +110,28 @@ def join_and_check(job):
 def test_joining_leaving_and_cleaning_exclude_each_other(job, children):
     children.join(*[children.start(join_and_check, job) for _ in range(3)])
     assert support.files_of(job) == []
+
+
+def stop_inside(job, step):
+    original = files.map_file
+
+    def map_file(fd, file, **options):
+        if file.endswith(".job") == (step == "joining"):
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return original(fd, file, **options)
+
+    files.map_file = map_file
+    rt.shared_array("a", 4, job=job)
+
+
+@pytest.mark.parametrize("step", ["joining", "mapping"])
+def test_a_process_stopped_on_its_way_in_keeps_nobody_out(job, children, step):
+    rt.shared_array("a", 4)
+    stopped = children.start(stop_inside, job, step)
+    support.eventually(lambda: ") T " in Path(f"/proc/{stopped.pid}/stat").read_text())
+    assert support.read_line(children.python(HOLDER, job)) == "ready"
+    os.kill(stopped.pid, signal.SIGCONT)
+    children.join(stopped)
 
 
 def test_segments_whose_anchor_was_deleted_are_removed(job):

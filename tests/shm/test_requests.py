@@ -144,8 +144,10 @@ def test_wait_any_gives_the_one_that_ended_among_several_handles(job, pair):
 
 @pytest.mark.parametrize("wait", [rt.wait_all, rt.wait_any])
 def test_only_a_list_of_requests_can_be_waited_for(wait):
-    pytest.raises(TypeError, wait, 3).match("must be a list")
-    pytest.raises(TypeError, wait, [3]).match("and 3 does not")
+    with pytest.raises(TypeError, match="must be a list"):
+        wait(3)
+    with pytest.raises(TypeError, match="and 3 does not"):
+        wait([3])
 
 
 def test_await_leaves_the_loop_asleep_and_survives_a_timeout(pair):
@@ -233,6 +235,7 @@ def test_ctrl_c_while_a_request_ends_loses_no_waiter(pair):
 
     request._outcome.callbacks.append(interrupted_once)
     pair.let_finish()
-    pytest.raises(KeyboardInterrupt, request.wait, support.DEADLINE)
+    with pytest.raises(KeyboardInterrupt):
+        request.wait(support.DEADLINE)
     pair.group._lane.drain()
     assert len(calls) == 2
