@@ -52,15 +52,14 @@ class Stepper {
     Occurrence one = steps_.occurrences[at_occurrence];
     for_vectors<kDim>(dim_, [&](size_t at, size_t count)
                                 RT_LAMBDA { sum[at / kLanes] = one.scale * Vec::load(one.gradient + at, count); });
-    while (all && one.next) {
-      one = steps_.occurrences[one.next];
+    while ((at_occurrence = steps_.nexts[at_occurrence]) && all) { one = steps_.occurrences[at_occurrence];
       for_vectors<kDim>(dim_, [&](size_t at, size_t count)
                                   RT_LAMBDA { sum[at / kLanes] += one.scale * Vec::load(one.gradient + at, count); });
     }
     if (const float divisor = settings_.divisor; divisor != 1) {
       for_vectors<kDim>(dim_, [&](size_t at, size_t) RT_LAMBDA { sum[at / kLanes] = sum[at / kLanes] / divisor; });
     }
-    return one.next;
+    return at_occurrence;
   }
 
   RT_INLINE Vec gradient(const Vec* sum, size_t at) const {

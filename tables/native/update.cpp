@@ -1,7 +1,7 @@
 #include "tables/native/update.hpp"
 
 #include <cfloat>
-#include <numeric>
+
 
 #include "shm/native/fault.hpp"
 #include "tables/native/threads.hpp"
@@ -23,7 +23,8 @@ class Collector {
   Collector(size_t most, size_t extra_keys, Arena& kept)
       : keys(kept.take<uint64_t>(most + extra_keys + 1)),
         firsts(kept.take<uint32_t>(most + extra_keys + 1)),
-        occurrences(kept.take<Occurrence>(most + 2)),
+        nexts(kept.zeros<uint32_t>(most + 1)),
+ occurrences(kept.take<Occurrence>(most + 2)),
         occurrence_keys_(scratch_.take<uint64_t>(most + 2)) {}
 
   // Keeps the keys of part `part`. With kAll there is only one part.
@@ -34,7 +35,7 @@ class Collector {
     size_t next = listed_ + 1;
     const auto add = [&](uint64_t key, const float* gradient, float scale) {
       listed_keys[next] = key;
-      listed[next] = {gradient, scale, 0};
+      listed[next] = {gradient, scale};
       next += kAll || part_of(key, parts) == part;
     };
     const Bags own = bags;
@@ -55,7 +56,7 @@ class Collector {
   void chain(uint64_t rows) {
     uint32_t* const latest = scratch_.take<uint32_t>(size_t{1} << slot_bits(listed_));
     uint32_t* const waiting = scratch_.take<uint32_t>(listed_ + 1);
-    std::iota(waiting, waiting + listed_, 1);
+    
     occurrence_keys_[0] = 0;
     uint64_t multiplier = 0x9e3779b97f4a7c15;
     for (size_t left = listed_; left; multiplier = scramble(multiplier) | 1) {
@@ -65,13 +66,14 @@ class Collector {
         multiplier = uint64_t{1} << (64 - bits);  // every row has a slot of its own
       }
       std::fill_n(latest, size_t{1} << bits, 0);
-      left = round(waiting, left, latest, multiplier, 64 - bits);
+      left = left == listed_ ? round<true>(waiting, left, latest, multiplier, 64 - bits) : round<false>(waiting, left, latest, multiplier, 64 - bits);
     }
   }
 
   // Adds the rows of our part that have no occurrence, with a gradient of `zeros`.
   void add_untouched(uint64_t rows, size_t part, size_t parts, const float* zeros) {
-    occurrences[0] = {zeros, 0, 0};
+    occurrences[0] = {zeros, 0};
+ nexts[0] = 0;
     std::vector<bool> touched(rows);
     for (size_t i = 0; i < count; ++i) touched[keys[i]] = true;
     for (uint64_t row = 0; row < rows; ++row) {
@@ -83,26 +85,30 @@ class Collector {
 
   uint64_t* const keys;
   uint32_t* const firsts;
-  Occurrence* const occurrences;
+  uint32_t* const nexts;
+ Occurrence* const occurrences;
   size_t count = 0;
 
  private:
   static int slot_bits(size_t occurrences) { return std::bit_width(occurrences * (occurrences < 4096 ? 3 : 2) + 1); }
 
-  // Returns how many are still waiting.
-  size_t round(uint32_t* waiting, size_t length, uint32_t* latest, uint64_t multiplier, int shift) {
+  // Returns how many are still waiting. The first round takes all occurrences.
+  template <bool kFirst>
+  [[gnu::noinline]] size_t round(uint32_t* waiting, size_t length, uint32_t* latest, uint64_t multiplier, int shift) {
     const uint64_t* const listed_keys = occurrence_keys_;
-    Occurrence* const listed = occurrences;
-    uint32_t *found = firsts + count, *kept = waiting;
-    for (const uint32_t i : std::span(waiting, length)) {
+    uint32_t *const next_of = nexts, *found = firsts + count, *kept = waiting;
+    for (size_t at = 0; at < length; ++at) {
+      const uint32_t i = kFirst ? at + 1 : waiting[at];
       const uint64_t key = listed_keys[i];
       uint32_t& slot = latest[key * multiplier >> shift];
-      const uint32_t previous = slot, fresh = previous == 0, ours = fresh | (listed_keys[previous] == key);
-      slot = previous ^ ((previous ^ i) & -ours);
-      listed[previous & -ours].next = i;
+      const uint32_t previous = slot;
+      const bool fresh = previous == 0, lost = !fresh & (listed_keys[previous] != key);
+      const uint32_t link = previous & (lost - 1);
+      slot = i ^ ((i ^ previous) & -lost);
+      next_of[link] = i;
       *found = *kept = i;
       found += fresh;
-      kept += 1 - ours;
+      kept += lost;
     }
     const size_t end = found - firsts;
     for (size_t at = count; at < end; ++at) keys[at] = listed_keys[firsts[at]];
@@ -175,7 +181,7 @@ void Update::collect(Share& share, Arena& arena) const {
   }
   collector.chain(table.store->shape.rows);
   if (every) collector.add_untouched(every, share.part, share.parts, arena.zeros<float>(table.dim));
-  share.steps = {&table, {collector.keys, collector.count}, collector.firsts, collector.occurrences, nullptr};
+  share.steps = {&table, {collector.keys, collector.count}, collector.firsts, collector.nexts, collector.occurrences, nullptr};
   if (!(tallies_[share.table].bound < FLT_MAX / 2)) check_sums(share.steps);
   if (!table.store->shape.hashed()) return;
   uint64_t* guesses = arena.take<uint64_t>(collector.count);
@@ -188,7 +194,7 @@ void Update::check_sums(const Steps& steps) const {
   for (size_t i = 0; i < steps.keys.size(); ++i) {
     for (size_t column = 0; column < steps.table->dim; ++column) {
       float sum = 0;
-      for (uint32_t at = steps.firsts[i]; at; at = steps.occurrences[at].next) {
+      for (uint32_t at = steps.firsts[i]; at; at = steps.nexts[at]) {
         sum += steps.occurrences[at].scale * steps.occurrences[at].gradient[column];
       }
       if (std::isfinite(sum)) continue;

@@ -158,7 +158,8 @@ class Writer {
   [[gnu::always_inline]] void change_found(const Rows& rows, const Hand& hand, std::span<const uint64_t> keys,
                                            const uint64_t* numbers, Insertion& insertion, Change& change) {
     const size_t ahead = prefetch_distance(rows.weight_bytes + rows.slot_bytes + 64), count = keys.size();
-    const size_t beyond = overreach(rows.weight_bytes);
+    constexpr size_t kBurst = 16;
+ const size_t beyond = overreach(rows.weight_bytes);
     const size_t head_reach =
         rows.head_stride + (rows.slot_bytes > 4 ? std::max(beyond, overreach(rows.slot_bytes)) : rows.hashed * beyond);
     const auto fetch = [&](uint64_t row) RT_LAMBDA {
@@ -171,6 +172,14 @@ class Writer {
     };
     for (size_t i = 0; i < std::min(ahead, count); ++i) fetch(numbers[i]);
     for (size_t i = 0; i < count; ++i) {
+      if (rows.weight_bytes >= 512 && i % kBurst == 0) {
+        // A prefetch holds the processor up until its page is translated. In a burst, those waits overlap.
+        for (size_t later = i + ahead + kBurst; later < std::min(i + ahead + 2 * kBurst, count); ++later) {
+          if (rows.hashed && numbers[later] == kNoRow) continue;
+          __builtin_prefetch(rows.head(numbers[later]), true);
+          __builtin_prefetch(rows.data(numbers[later]).weights, true);
+        }
+      }
       if (i + ahead < count) fetch(numbers[i + ahead]);
       const uint64_t row = numbers[i];
       uint64_t word;
