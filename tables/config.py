@@ -91,7 +91,7 @@ class TableConfig(Settings):
             raise ValueError(f"TableConfig: optimizer must come from ringtable.optim, got {self.optimizer!r}")
         shape, centre, scale = self.initializer._distribution(self.dim)
         reach = abs(centre) + scale * (0, 1, 6, 2)[shape]
-        if reach > float(ml_dtypes.finfo(ROW_DTYPES[self.dtype]).max):
+        if reach > float(ml_dtypes.finfo(ROW_DTYPES[self.dtype]).max):  # type: ignore[no-untyped-call, unused-ignore]
             raise ValueError(f"TableConfig: the values of {self.initializer!r} do not fit in {self.dtype}")
 
     def _check_device(self) -> None:

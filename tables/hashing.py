@@ -1,6 +1,7 @@
 """Keys for strings."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -16,7 +17,7 @@ def hash_keys(strings: Iterable[str | bytes]) -> NDArray[np.uint64]:
         raise TypeError(f"hash_keys takes a sequence of strings; for this one, pass [{strings!r:.60}]")
     if isinstance(strings, np.ndarray):
         return hash_keys(strings.ravel().tolist()).reshape(strings.shape)
-    items = strings.to_pylist() if hasattr(strings, "to_pylist") else list(strings)
+    items: list[Any] = strings.to_pylist() if hasattr(strings, "to_pylist") else list(strings)
     digest = xxhash.xxh3_64_intdigest
     try:
         return np.fromiter(map(digest, map(str.encode, items)), np.uint64, len(items))

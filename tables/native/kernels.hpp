@@ -9,7 +9,8 @@ namespace rt {
 
 // One appearance of a key in an update. Its gradient is `scale` times the row at `gradient`.
 struct [[gnu::packed, gnu::aligned(4)]] Occurrence {
- const float* gradient; float scale;
+  const float* gradient;
+  float scale;
 };
 
 // The distinct keys that one thread is to step in one table.
@@ -17,8 +18,8 @@ struct Steps {
   const Table* table;
   std::span<const uint64_t> keys;
   const uint32_t* firsts;  // each key's first occurrence, or 0 if it has none
-  const uint32_t* nexts;  // each occurrence's successor, or 0; apart, so that following them stays in the cache
- const Occurrence* occurrences;
+  const uint32_t* nexts;   // each occurrence's successor, or 0; apart, so that following them stays in the cache
+  const Occurrence* occurrences;
   const uint64_t* guesses;  // from locate()
 };
 

@@ -52,7 +52,8 @@ class Stepper {
     Occurrence one = steps_.occurrences[at_occurrence];
     for_vectors<kDim>(dim_, [&](size_t at, size_t count)
                                 RT_LAMBDA { sum[at / kLanes] = one.scale * Vec::load(one.gradient + at, count); });
-    while ((at_occurrence = steps_.nexts[at_occurrence]) && all) { one = steps_.occurrences[at_occurrence];
+    while ((at_occurrence = steps_.nexts[at_occurrence]) && all) {
+      one = steps_.occurrences[at_occurrence];
       for_vectors<kDim>(dim_, [&](size_t at, size_t count)
                                   RT_LAMBDA { sum[at / kLanes] += one.scale * Vec::load(one.gradient + at, count); });
     }

@@ -2,7 +2,6 @@
 
 #include <cfloat>
 
-
 #include "shm/native/fault.hpp"
 #include "tables/native/threads.hpp"
 
@@ -24,7 +23,7 @@ class Collector {
       : keys(kept.take<uint64_t>(most + extra_keys + 1)),
         firsts(kept.take<uint32_t>(most + extra_keys + 1)),
         nexts(kept.zeros<uint32_t>(most + 1)),
- occurrences(kept.take<Occurrence>(most + 2)),
+        occurrences(kept.take<Occurrence>(most + 2)),
         occurrence_keys_(scratch_.take<uint64_t>(most + 2)) {}
 
   // Keeps the keys of part `part`. With kAll there is only one part.
@@ -56,7 +55,7 @@ class Collector {
   void chain(uint64_t rows) {
     uint32_t* const latest = scratch_.take<uint32_t>(size_t{1} << slot_bits(listed_));
     uint32_t* const waiting = scratch_.take<uint32_t>(listed_ + 1);
-    
+
     occurrence_keys_[0] = 0;
     uint64_t multiplier = 0x9e3779b97f4a7c15;
     for (size_t left = listed_; left; multiplier = scramble(multiplier) | 1) {
@@ -66,14 +65,15 @@ class Collector {
         multiplier = uint64_t{1} << (64 - bits);  // every row has a slot of its own
       }
       std::fill_n(latest, size_t{1} << bits, 0);
-      left = left == listed_ ? round<true>(waiting, left, latest, multiplier, 64 - bits) : round<false>(waiting, left, latest, multiplier, 64 - bits);
+      left = left == listed_ ? round<true>(waiting, left, latest, multiplier, 64 - bits)
+                             : round<false>(waiting, left, latest, multiplier, 64 - bits);
     }
   }
 
   // Adds the rows of our part that have no occurrence, with a gradient of `zeros`.
   void add_untouched(uint64_t rows, size_t part, size_t parts, const float* zeros) {
     occurrences[0] = {zeros, 0};
- nexts[0] = 0;
+    nexts[0] = 0;
     std::vector<bool> touched(rows);
     for (size_t i = 0; i < count; ++i) touched[keys[i]] = true;
     for (uint64_t row = 0; row < rows; ++row) {
@@ -86,7 +86,7 @@ class Collector {
   uint64_t* const keys;
   uint32_t* const firsts;
   uint32_t* const nexts;
- Occurrence* const occurrences;
+  Occurrence* const occurrences;
   size_t count = 0;
 
  private:
@@ -181,7 +181,8 @@ void Update::collect(Share& share, Arena& arena) const {
   }
   collector.chain(table.store->shape.rows);
   if (every) collector.add_untouched(every, share.part, share.parts, arena.zeros<float>(table.dim));
-  share.steps = {&table, {collector.keys, collector.count}, collector.firsts, collector.nexts, collector.occurrences, nullptr};
+  share.steps = {&table, {collector.keys, collector.count}, collector.firsts, collector.nexts, collector.occurrences,
+                 nullptr};
   if (!(tallies_[share.table].bound < FLT_MAX / 2)) check_sums(share.steps);
   if (!table.store->shape.hashed()) return;
   uint64_t* guesses = arena.take<uint64_t>(collector.count);

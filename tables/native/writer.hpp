@@ -159,7 +159,7 @@ class Writer {
                                            const uint64_t* numbers, Insertion& insertion, Change& change) {
     const size_t ahead = prefetch_distance(rows.weight_bytes + rows.slot_bytes + 64), count = keys.size();
     constexpr size_t kBurst = 16;
- const size_t beyond = overreach(rows.weight_bytes);
+    const size_t beyond = overreach(rows.weight_bytes);
     const size_t head_reach =
         rows.head_stride + (rows.slot_bytes > 4 ? std::max(beyond, overreach(rows.slot_bytes)) : rows.hashed * beyond);
     const auto fetch = [&](uint64_t row) RT_LAMBDA {

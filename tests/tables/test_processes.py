@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,6 +159,39 @@ def test_a_pause_falls_between_calls_and_ends_with_its_holder(children):
     assert tables[0].version == version
     pauser.kill()
     eventually(lambda: tables[0].version > version)
+
+
+def test_a_signal_handler_that_pauses_inside_an_update_is_refused(children):
+    table, holding = counter(4, 20_000), rt.shared_array("acknowledged", 1, "int64")
+    writer = children.start(count_for_ever, table, holding)
+    eventually(lambda: holding[0])
+
+    def handler(*_):
+        with paused([table._store]):
+            pass
+
+    def blocked_update_is_interrupted():
+        os.kill(writer.pid, signal.SIGCONT)
+        eventually(lambda calls=int(holding[0]): holding[0] > calls)
+        os.kill(writer.pid, signal.SIGSTOP)
+        eventually(lambda: Path(f"/proc/{writer.pid}/stat").read_text().rpartition(") ")[2][0] == "T")
+        timer = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1))
+        timer.start()
+        try:
+            add_one(table, range(4))  # waits if the writer stopped inside a row
+        except RuntimeError as error:
+            return "signal handler" in str(error)
+        finally:
+            timer.cancel()
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        eventually(blocked_update_is_interrupted)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    writer.kill()
+    with paused([table._store]):
+        assert table.version > 0
 
 
 def test_more_threads_than_seats_all_get_their_turn():
