@@ -166,8 +166,10 @@ def test_a_signal_handler_that_pauses_inside_an_update_is_refused(children):
     writer = children.start(count_for_ever, table, holding)
     eventually(lambda: holding[0])
 
+    idle = counter(1, 1)
+
     def handler(*_):
-        with paused([table._store]):
+        with paused([idle._store]):
             pass
 
     def blocked_update_is_interrupted():
@@ -183,6 +185,7 @@ def test_a_signal_handler_that_pauses_inside_an_update_is_refused(children):
             return "signal handler" in str(error)
         finally:
             timer.cancel()
+            timer.join(DEADLINE)
 
     previous = signal.signal(signal.SIGUSR1, handler)
     try:
