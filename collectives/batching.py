@@ -32,8 +32,8 @@ def split_batch(batch_size: int, workload: Iterable[float]) -> list[slice]:
 
 
 def checked_workload(workload: Iterable[float]) -> list[float]:
-    shares = list(workload)
-    if not all(isinstance(share, numbers.Real) for share in shares):
+    shares = list(workload) if isinstance(workload, Iterable) else None
+    if shares is None or not all(isinstance(share, numbers.Real) for share in shares):
         raise TypeError(f"workload must be a list of numbers, not {workload!r}.")
     shares = [float(share) for share in shares]
     if not (0 < sum(shares) < math.inf and min(shares) >= 0):

@@ -12,7 +12,7 @@ import operator
 import os
 import secrets
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing import util
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -152,9 +152,10 @@ class Group:
         self._idle().reduce_scatter(label, array, [row * width for row in rows], part, reduction)
         return part
 
-    def alltoall(self, parts: Sequence[Any]) -> list[NDArray[Any]]:
+    def alltoall(self, parts: Iterable[Any]) -> list[NDArray[Any]]:
         """Send `parts[i]` to rank i, and return a list whose entry i came from rank i. Only lengths may differ."""
         with self._checking():
+            parts = list(parts)
             if len(parts) != self.size:
                 raise ValueError(f"alltoall needs one part for each of the {self.size} ranks, not {len(parts)}.")
             to_gpu = on_gpu(parts[0])

@@ -14,7 +14,7 @@ from ringtable.collectives.group import Group
 from ringtable.collectives.messages import size_disputed
 from ringtable.shm.current import set_current_job
 from ringtable.shm.errors import NotFound
-from ringtable.shm.job import JobLike, job_name
+from ringtable.shm.job import Hold, JobLike, hold, job_name
 from ringtable.shm.segment import Segment
 from ringtable.shm.waiting import DEFAULT_TIMEOUT, seconds
 
@@ -30,6 +30,7 @@ _LAUNCHERS = [
 
 _Number = TypeVar("_Number", int, float)
 _world: Group | None = None
+_world_hold: Hold | None = None  # another one shows that the job was closed since
 _guard = threading.RLock()
 
 
@@ -49,10 +50,11 @@ def init(
     """Join this process's group, and return it once all ranks have. A later call returns the same group.
 
     Under `ringtable run`, torchrun or mpirun no argument is needed, and a process alone gets a group of one. Processes
-    that you start yourself each pass their `rank`, and the same `size` and `job`. That job becomes the current one.
+    that you start yourself each pass their `rank`, and the same `size` and `job`. That job becomes the current one,
+    and once they have closed it, the same call forms a new group.
     `timeout` is the longest that a collective waits for a late rank: by default the launcher's, or else 600 seconds.
     """
-    global _world
+    global _world, _world_hold
     if (rank is None) != (size is None):
         raise ValueError(f"init needs both rank and size or neither, not rank={rank!r} and size={size!r}.")
     limit = seconds(_number_from("RINGTABLE_TIMEOUT", float, DEFAULT_TIMEOUT) if timeout is None else timeout)
@@ -72,17 +74,17 @@ def init(
             set_current_job(group._job.name)
         if group.rank == 0:
             segments.remove_dead_groups(group._job.name)
-        _world = group
+        _world, _world_hold = group, hold(group._job.name)
         return group
 
 
 def adopt(group: Group) -> None:
     """Make the job of a group of all ranks the current one, and give `init` such a group to return. Collective."""
-    global _world
+    global _world, _world_hold
     with _guard:
         ready = _world is not None and _still_serves(_world, group.rank, group.size, group._job.name)
         if not all(group._gather_values("adopt", ready)):
-            _world = group.split(0)
+            _world, _world_hold = group.split(0), hold(group._job.name)
             _world.attempt = place.attempt if (place := placement()) else 0
         set_current_job(group._job.name)
 
@@ -123,13 +125,14 @@ def _number_from(variable: str, kind: type[_Number], default: _Number) -> _Numbe
 def _still_serves(group: Group, rank: int | None, size: int | None, job: JobLike) -> bool:
     if job is not None and job_name(job) != group._job.name:
         return False
-    if rank is None:  # a forked child gets its parent's group, which refuses it, unless that group is only the parent
-        return group.size > 1 or not group._communicator.inherited
-    return (
-        (rank, size) == (group.rank, group.size)
-        and not group._communicator.inherited
-        and not group._communicator.broken
-    )
+    if rank is None and group.size > 1:
+        return True  # it cannot be formed again; a forked child gets its parent's group, which refuses it
+    if group._communicator.inherited or (group.size == 1 and job_name(job) != group._job.name):
+        return False
+    if rank is None:
+        return True
+    same_seat = (rank, size) == (group.rank, group.size)
+    return same_seat and not group._communicator.broken and hold(group._job.name) is _world_hold
 
 
 def check_size(size: int) -> int:

@@ -35,3 +35,8 @@ def test_batches_cover_each_row_once_in_equally_many_steps(rows, batch_size, siz
 
 def test_a_group_gives_each_rank_its_own_batches():
     assert run(2, rt.Group.batches, 9, 4) == [[slice(0, 4), slice(8, 9)], [slice(4, 8), slice(9, 9)]]
+
+
+def test_a_count_in_place_of_a_workload_is_named():
+    with pytest.raises(TypeError, match="workload must be a list of numbers, not 3"):
+        rt.split_batch(8, 3)

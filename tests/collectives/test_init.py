@@ -147,3 +147,29 @@ def test_128_ranks_work_within_a_small_shared_memory(children, job):
     rt.Job(job)
     children.join(children.start(fork_many_ranks, job, 128))
     assert segments.open_segment(job, "many", 128).mapping.size < 40 << 20
+
+
+def test_a_group_of_one_follows_the_current_job(job):
+    code = f"""
+        import os, ringtable as rt
+        for name in "ab":
+            os.environ["RINGTABLE_JOB"] = "{job}" + name
+            table = rt.Table(rt.TableConfig(rows=1, dim=1, name="t", optimizer=rt.optim.SGD()))
+            table.update([0], [[1]], group=rt.init())
+            print(table.version)
+    """
+    assert run_python(code).stdout == "1\n1\n"
+
+
+def join_close_and_join_again(job):
+    for _ in range(2):
+        join_by_hand(job, 0, 2)
+        rt.Job(job).close()
+
+
+def test_after_closing_its_job_a_process_can_join_new_peers(children, job):
+    rt.Job(job)
+    first = children.start(join_close_and_join_again, job)
+    for _ in range(2):
+        children.join(children.start(join_by_hand, job, 1, 2))
+    children.join(first)
