@@ -30,7 +30,8 @@ class ExecutorGroup:
 
     `make_model(rank)` runs in each process, so it must pickle. It returns an object with `params`, a dict of arrays
     that are updated in place; `forward(data, label)`, which returns an array, or a tuple, list or dict of arrays; and
-    `backward(out_grads)`, which returns a dict of gradients by the names of the parameters and inputs. It may also have
+    `backward(out_grads)`, which returns a dict of gradients by the names of the parameters and inputs. The gradient of
+    `data` may instead be returned beside that dict, or alone if the model keeps the dict in `grads`. It may also have
     `aux_params` and `states`, dicts of arrays that get no gradient, and a flag `training`, which `forward` sets.
 
     `grad_req` is "write", "add" or "null"; a list with an entry for each of `data_names`, `params` and `label_names`;

@@ -91,7 +91,7 @@ class Replica:
         return Bundle.of_outputs(self._model.forward(data, label), "The result of forward").nested()
 
     def backward(self, out_grads: Any) -> None:
-        grads = self._checked_grads(self._model.backward(out_grads))
+        grads = self._checked_grads(self._by_name(self._model.backward(out_grads)))
         for name, total in self._grads.items():
             if self._grad_req[name] == "add":
                 total += grads[name]
@@ -104,9 +104,28 @@ class Replica:
             if self._grad_req[name] == "add" and name in earlier and earlier[name].shape == total.shape:
                 total += earlier[name]
 
-    def _checked_grads(self, returned: Any) -> dict[str, Array]:
-        if not isinstance(returned, Mapping):
-            raise TypeError(f"backward must return a dict of gradients by name, not {type(returned).__name__}.")
+    def _by_name(self, returned: Any) -> Mapping[str, Any]:
+        """One dict of gradients, from any of the forms that `backward` may return."""
+        if isinstance(returned, Mapping):
+            return returned
+        pair = returned if isinstance(returned, tuple | list) and len(returned) == 2 else ()
+        if any(isinstance(half, Mapping) for half in pair):
+            named, inputs = pair if isinstance(pair[0], Mapping) else reversed(pair)
+        elif isinstance(named := getattr(self._model, "grads", None), Mapping):
+            inputs = returned
+        else:
+            raise TypeError(
+                "backward must return a dict of gradients by name, or that dict and the gradient of data, "
+                f"not {type(returned).__name__}."
+            )
+        if inputs is None or isinstance(inputs, Mapping):
+            return {**named, **(inputs or {})}
+        inputs = inputs if isinstance(inputs, tuple | list) else [inputs]
+        if len(inputs) != len(self._data_names):
+            raise ValueError(f"backward returned {len(inputs)} input gradients, but data_names is {self._data_names}.")
+        return {**named, **dict(zip(self._data_names, inputs, strict=True))}
+
+    def _checked_grads(self, returned: Mapping[str, Any]) -> dict[str, Array]:
         if unknown := [name for name in returned if name not in self._grad_req]:
             raise ValueError(
                 f"backward returned a gradient for {unknown[0]!r}, which is not in {list(self._grad_req)}."

@@ -81,3 +81,24 @@ class Empty:
 
     def forward(self, data, label):
         pass
+
+
+class Reshaped(Linear):
+    """`Linear`, whose backward returns its gradients in another form."""
+
+    def __init__(self, form, rank):
+        super().__init__({"weight": [[[1, 2, 3], [4, 5, 6]]], "bias": [[0, 0]]}, 0)
+        self.form = form
+
+    def backward(self, out_grads):
+        grads = super().backward(out_grads)
+        data = grads.pop("data")
+        if self.form == "attribute":
+            self.grads = grads
+        return {
+            "params first": (grads, data),
+            "data first": (data, grads),
+            "two dicts": ({"data": data}, grads),
+            "list of inputs": (grads, [data]),
+            "too many inputs": (grads, [data, data]),
+        }.get(self.form, data)

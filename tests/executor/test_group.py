@@ -6,7 +6,7 @@ import pytest
 
 import ringtable as rt
 from ringtable.tables.dense import DenseState
-from tests.executor.models import Echo, Linear
+from tests.executor.models import Echo, Linear, Reshaped
 from tests.support import GOLDEN
 
 VECTORS = json.loads((GOLDEN / "mxnet_group.json").read_text())
@@ -280,3 +280,21 @@ def test_a_group_for_inference_has_no_backward(make_group):
     group.forward(np.ones(2))
     with pytest.raises(ValueError, match="for_training"):
         group.backward()
+
+
+@pytest.mark.parametrize("form", ["params first", "data first", "two dicts", "list of inputs", "attribute"])
+def test_backward_may_give_the_input_gradient_apart(make_group, form):
+    group = make_group(functools.partial(Reshaped, form), [1, 1])
+    data, out_grads = np.arange(12.0).reshape(4, 3), np.arange(8.0).reshape(4, 2)
+    group.forward(data, np.zeros((4, 2)))
+    group.backward(out_grads)
+    np.testing.assert_array_equal(group.get_input_grads(), out_grads @ [[1, 2, 3], [4, 5, 6]])
+    np.testing.assert_array_equal(sum(group.get_grads()["weight"]), out_grads.T @ data)
+
+
+@pytest.mark.parametrize(("form", "words"), [("data alone", "dict of gradients"), ("too many inputs", "2 input")])
+def test_gradients_that_cannot_be_named_are_refused(make_group, form, words):
+    group = make_group(functools.partial(Reshaped, form), [1, 1])
+    group.forward(np.ones((4, 3)), np.zeros((4, 2)))
+    with pytest.raises(rt.WorkerFailed, match=words):
+        group.backward(np.ones((4, 2)))
