@@ -41,6 +41,14 @@ class Failure:
         hint = " If nobody sent that, the host ran out of memory: see `dmesg`." if number == signal.SIGKILL else ""
         return cls(f"was killed by {name} (signal {number}).{hint}", 128 + number, time=0)
 
+    @classmethod
+    def at_start(cls, exit_code: int) -> "Failure":
+        description = (
+            f"exited with code {exit_code} while starting; its own error is above. A worker imports the calling "
+            'script, so start workers only under `if __name__ == "__main__":`.'
+        )
+        return cls(description, exit_code or 1, time=0)
+
 
 def _is_ours(module: str) -> bool:
     return module.startswith(("ringtable.launcher", "ringtable.cli.run", "runpy"))

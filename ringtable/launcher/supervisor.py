@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import multiprocessing
 import operator
 import pickle
 import secrets
@@ -57,6 +58,11 @@ def started_workers(
     call: object, ranks: int, *, job: JobLike, timeout: float | None, attempt: int = 0
 ) -> Iterator[list[Worker]]:
     """Start a process for each rank, in which `init` finds the group. None of them outlives the block."""
+    if multiprocessing.current_process().daemon:
+        raise RuntimeError(
+            "A daemonic process, such as a worker of multiprocessing.Pool, cannot start workers. "
+            "Use concurrent.futures.ProcessPoolExecutor, or start them from the main process."
+        )
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         raise RuntimeError(
             "This process ignores SIGCHLD, so it could never learn how a worker ended. "

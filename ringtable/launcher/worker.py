@@ -71,6 +71,17 @@ def _inherited(variables: Mapping[str, str]) -> Iterator[None]:
                     os.unsetenv(name)
 
 
+@contextlib.contextmanager
+def _without_a_script_from_stdin() -> Iterator[None]:
+    """Keep multiprocessing from running a file named "<stdin>" in the worker."""
+    main = vars(sys.modules["__main__"])
+    hidden = {"__file__": main.pop("__file__")} if main.get("__file__") == "<stdin>" else {}
+    try:
+        yield
+    finally:
+        main.update(hidden)
+
+
 class Worker:
     """The launcher's side. `close` ends the process and whatever it started."""
 
@@ -91,7 +102,7 @@ class Worker:
             )
             fcntl.fcntl(tether, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(tether, fcntl.F_SETFL, os.O_ASYNC)
-            with _inherited(variables):
+            with _inherited(variables), _without_a_script_from_stdin():
                 self._process.start()
             self._pid = self._process.pid or 0
             fcntl.fcntl(tether, fcntl.F_SETOWN, self._pid)
@@ -114,7 +125,8 @@ class Worker:
         if code is not None and not self.exited:
             self.exited = True
             if self.report is None or (code != 0 and isinstance(self.report, Success)):
-                self.report = Failure.ended(code)
+                began = os.fstat(self._report_file.fileno()).st_size > 0
+                self.report = Failure.ended(code) if began or code < 0 else Failure.at_start(code)
 
     def dying(self) -> bool:
         """Whether it has ended without a report, but the kernel is still freeing its memory, which can take seconds."""
@@ -151,15 +163,14 @@ def _work(call_file: IO[bytes], report_file: IO[bytes], notice: Connection, teth
     fcntl.fcntl(tether, fcntl.F_SETOWN, -os.getpid())
     if tether.poll():
         return  # the launcher died before it could tie the lifeline
+    report_file.truncate(1)  # tells the launcher that importing the caller's script went well
     os.dup(tether.fileno())  # stays open through the interpreter's shutdown
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(line_buffering=True)  # a rank that is ended keeps what it printed
     pid = os.getpid()
     report: Success | Failure
     try:
-        function: Callable[..., object]
-        with call_file:
-            function, args = pickle.load(call_file)
+        function, args = _read_call(call_file)
         report = Success.of(function(*args))
     except BaseException as error:
         if os.getpid() != pid:
@@ -174,6 +185,19 @@ def _work(call_file: IO[bytes], report_file: IO[bytes], notice: Connection, teth
     _shut_down_like_a_script()
     if isinstance(report, Failure):
         sys.exit(report.exit_code)
+
+
+def _read_call(call_file: IO[bytes]) -> tuple[Callable[..., object], tuple[Any, ...]]:
+    try:
+        with call_file:
+            function, args = pickle.load(call_file)
+    except (AttributeError, ImportError) as error:
+        error.add_note(
+            "A worker imports the function and the classes of its arguments. Define them at the top level of a module "
+            "or script: not under the __main__ guard, in a package's __main__.py, in a notebook or in `python -c`."
+        )
+        raise
+    return function, args
 
 
 def _shut_down_like_a_script() -> None:

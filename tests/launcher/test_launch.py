@@ -1,6 +1,8 @@
 import mmap
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -152,3 +154,21 @@ def test_ranks_killed_while_making_a_buffer_leave_none(job):
     with pytest.raises(rt.WorkerFailed):
         rt.launch(die_while_making_a_buffer, 2)
     assert len(support.files_of(job)) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "text", "words"),
+    [
+        ("-", "print(rt.launch(operator.attrgetter('rank'), 1))", "[0]"),
+        ("-", "def f(group): pass\nrt.launch(f, 1)", "top level of a module"),
+        ("script.py", "rt.launch(print, 1)", "rank 0 exited with code 1 while starting"),
+        ("-", "multiprocessing.current_process().daemon = True\nrt.launch(print, 1)", "ProcessPoolExecutor"),
+    ],
+)
+def test_a_caller_that_workers_cannot_import_works_or_is_told_why(tmp_path, source, text, words):
+    text = f"import multiprocessing, operator, ringtable as rt\n{text}"
+    (tmp_path / "script.py").write_text(text)
+    result = subprocess.run(
+        [sys.executable, source], input=text, cwd=tmp_path, capture_output=True, text=True, timeout=support.DEADLINE
+    )
+    assert words in result.stdout + result.stderr
