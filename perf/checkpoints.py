@@ -27,6 +27,9 @@ at first. The peers use one thread, and ringtable uses four.
 
 A load verifies checksums and makes the table, as after a crash. A load in place reads everything twice, because it must
 verify all files before it changes a row. Extra memory is the peak rise of the process's private resident memory.
+
+On a disk this fast, a load is bound by what the plain read does not do: reserving the table before the first row (about
+a fifth of the time), checksums, a second copy into the rows, and for a hashed table one thread's inserts.
 """
 
 
