@@ -25,7 +25,8 @@ row counts of the Criteo Kaggle set (34M in all), dim 16, and 2,048 samples of o
 1.05, with the popular rows scattered. ringtable and torch take one call a table and allocate their results; FBGEMM
 takes one call for all tables, with `EXACT_ROWWISE_ADAGRAD` fused into its backward pass. The targets are against the
 peers as installed. The columns marked "huge pages" repeat the comparison after moving the peer's weights onto them.
-A hashed table holds as many scattered 64-bit keys as the fixed one has rows."""
+A hashed table holds as many scattered 64-bit keys as the fixed one has rows; a lookup there reads three cache
+lines at dim 16 where a fixed table reads one. Two processes with a table each show how far the machine itself scales."""
 
 CRITEO_ROWS = (
     *(1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194),
@@ -153,7 +154,7 @@ def compare(work: Workload) -> dict[str, dict[str, float]]:
     times = {case: side_by_side(runs, ROUNDS) for case, runs in cases.items()}
     move_to_huge_pages(peer.weights_host)
     for case, runs in cases.items():
-        again = side_by_side({name: run for name, run in runs.items() if name != "hashed"}, 1)
+        again = side_by_side({name: run for name, run in runs.items() if name != "hashed"}, ROUNDS)
         times[case] |= {f"{name}, huge": value for name, value in again.items()}
     for table in fixed + hashed:
         table.drop()
