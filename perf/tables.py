@@ -26,7 +26,7 @@ row counts of the Criteo Kaggle set (34M in all), dim 16, and 2,048 samples of o
 takes one call for all tables, with `EXACT_ROWWISE_ADAGRAD` fused into its backward pass. The targets are against the
 peers as installed. The columns marked "huge pages" repeat the comparison after moving the peer's weights onto them.
 A hashed table holds as many scattered 64-bit keys as the fixed one has rows; a lookup there reads three cache
-lines at dim 16 where a fixed table reads one. Two processes with a table each show how far the machine itself scales."""
+lines at dim 16 where a fixed table reads one. Two processes with a table each show how the machine itself scales."""
 
 CRITEO_ROWS = (
     *(1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194),
