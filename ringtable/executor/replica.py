@@ -108,7 +108,7 @@ class Replica:
         """One dict of gradients, from any of the forms that `backward` may return."""
         if isinstance(returned, Mapping):
             return returned
-        pair = returned if isinstance(returned, tuple | list) and len(returned) == 2 else ()
+        pair = list(returned) if isinstance(returned, tuple | list) and len(returned) == 2 else []
         if any(isinstance(half, Mapping) for half in pair):
             named, inputs = pair if isinstance(pair[0], Mapping) else reversed(pair)
         elif isinstance(named := getattr(self._model, "grads", None), Mapping):
