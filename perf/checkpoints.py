@@ -22,8 +22,8 @@ METHOD = """
 One float32 table of dim 64 with Adagrad, in a folder under `TMPDIR`. The plain write sends one 16 MiB buffer to one new
 file again and again, then calls `fsync`. The plain read is `numpy.fromfile`, which like a load ends with the bytes in
 new memory; a read that throws its bytes away is shown too. Before every read and load, the files are dropped from the
-kernel's cache, and before every measurement enough free memory is touched, since a virtual machine's idle pages are slow
-at first. The peers use one thread, and ringtable uses four.
+kernel's cache, and before every measurement enough free memory is touched, since a virtual machine's idle pages are
+slow at first. The peers use one thread, and ringtable uses four.
 
 A load verifies checksums and makes the table, as after a crash. A load in place reads everything twice, because it must
 verify all files before it changes a row. Extra memory is the peak rise of the process's private resident memory.

@@ -79,7 +79,7 @@ class RowFormat:
         if not self.evict:
             return None
         bits = _CLOCK_BITS[self.evict]
-        scores: NDArray[np.uint64] = tensors["last_writes"] & ((1 << bits) - 1)
+        scores: NDArray[Any] = tensors["last_writes"] & ((1 << bits) - 1)
         if self.evict == "lfu":
             scores |= np.minimum(tensors["writes"], (1 << (32 - bits)) - 1) << bits
         return scores
