@@ -47,7 +47,7 @@ class RowFormat:
 
     def to_tensors(self, chunk: Chunk, clock: int) -> Tensors:
         """Mostly views of the chunk."""
-        tensors = {} if chunk.keys is None else {"keys": chunk.keys}
+        tensors: dict[str, NDArray[Any]] = {} if chunk.keys is None else {"keys": chunk.keys}
         if self.evict and chunk.scores is not None:
             bits, now = _CLOCK_BITS[self.evict], np.uint64(clock)
             tensors["last_writes"] = now - ((now - chunk.scores) & ((1 << bits) - 1))
