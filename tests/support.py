@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ringtable.shm import names
+from ringtable.shm import Job, names
 
 ROOT = Path(__file__).resolve().parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -43,10 +43,17 @@ def files_of(job):
 
 
 def running(pid):
+    """The main thread can be a zombie while other threads still hold the process's files and locks."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        return state not in "ZX" or len(os.listdir(f"/proc/{pid}/task")) > 1
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def assert_next_start_removes(*jobs):
+    Job(f"{jobs[0]}-next").close()
+    eventually(lambda: not any(map(files_of, jobs)), timeout=10)  # a job of another test may be removing them already
 
 
 def run_python(code, *args, prefix=(), **options):

@@ -8,7 +8,7 @@ import pytest
 
 import ringtable as rt
 from tests.executor.models import EXIT, HANG, MEET, RAISE, WRONG_SHAPE, Obedient, fails_on_rank_one
-from tests.support import DEADLINE, eventually, files_of, read_line, running
+from tests.support import DEADLINE, assert_next_start_removes, eventually, files_of, read_line, running
 
 
 def pids_of(group):
@@ -118,7 +118,7 @@ def test_executors_end_with_their_controller(job, children, ending):
     assert controller.wait(DEADLINE) == -(ending or 0)
     eventually(lambda: not any(map(running, pids)))
     if ending == signal.SIGKILL:
-        rt.Job(job).close()  # the next to start a job clears up
+        assert_next_start_removes(job)
     assert not files_of(job)
 
 

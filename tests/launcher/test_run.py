@@ -61,7 +61,7 @@ def test_no_worker_or_grandchild_outlives_the_launcher(job, children, tmp_path, 
     assert launcher.wait(support.DEADLINE) == code
     support.eventually(lambda: not any(map(support.running, pids)), timeout=10)
     if number == signal.SIGKILL:
-        rt.Job(f"{job}-next").close()
+        support.assert_next_start_removes(job)
     assert support.files_of(job) == []
 
 

@@ -93,8 +93,7 @@ def test_jobs_killed_at_any_moment_are_removed_by_the_next_start(job, children):
         for process in processes:
             process.join(support.DEADLINE)
             assert process.exitcode == -signal.SIGKILL
-    rt.Job(f"{job}-next").close()
-    assert support.files_of(victim) == []
+    support.assert_next_start_removes(victim)
     rt.shared_array("kept", 1)[0] = 3
     assert bystander[0] == 3
 
@@ -138,7 +137,7 @@ def test_segments_whose_anchor_was_deleted_are_removed(job):
     orphan = names.DIRECTORY / names.segment_file(job, "array", "a")
     orphan.touch()
     remove_stale_jobs()
-    assert support.files_of(job) == []
+    support.eventually(lambda: not support.files_of(job), timeout=10)  # another test may have begun to remove it
 
 
 def test_descriptors_and_threads_do_not_grow_with_use(job):
