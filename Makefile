@@ -11,7 +11,7 @@ demo: build
 	$(BIN)/ringtable train -n 2
 
 test: dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 build: .venv/.built
 dev: build .venv/.dev
