@@ -3,6 +3,8 @@
 `python -m perf.training speed` or `memory` runs one half.
 """
 
+import ctypes
+import gc
 import itertools
 import os
 import sys
@@ -41,7 +43,7 @@ autograd, and updates rows by hand with `unique` and `index_add_`. That runs on 
 ringtable's huge pages. Nothing that trains this MLP can be faster than the last row, so its lead over tuned Hogwild is
 the most that any tables could give.
 
-Memory is the ranks' total PSS after training, less the same after training with tables of 100 rows."""
+Memory is the ranks' total PSS after training and trimming the heap, less the same with tables of 100 rows."""
 
 
 def make_mlp():
@@ -191,6 +193,8 @@ def measure_memory(group):
             step(*next(batches))
         kept.append(step)
         del batches
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # what the allocator happens to keep would swamp the difference
         group.barrier()
         fields = Path("/proc/self/smaps_rollup").read_text().split()
         totals.append(group.allreduce(torch.tensor(int(fields[fields.index("Pss:") + 1]) * 1024)).item())
