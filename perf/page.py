@@ -16,8 +16,9 @@ INTRODUCTION = """\
 # Performance
 
 `make bench` installs the peers, runs every benchmark in `perf/`, and writes this page; `make bench ONLY=queue` runs
-one. Each target is a ratio to a peer that ran in turns with ringtable, with all of ringtable's checks on. Absolute
-figures on a shared virtual machine vary between runs by more than the ratios do.
+one. Each target is a ratio to a peer that ran in turns with ringtable, with all of ringtable's checks on. On a shared
+virtual machine even the ratios vary between runs, most of all those that involve the disk, so a figure near its target
+can fall on either side of it.
 """
 
 
