@@ -4,5 +4,5 @@ try:
     import cupy  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        "ringtable needs CuPy to work on a GPU. Install ringtable[cuda12] or ringtable[cuda13], or use device='cpu'."
+        "ringtable needs CuPy to work on a GPU. Install cupy-cuda12x or cupy-cuda13x, or use device='cpu'."
     ) from error
