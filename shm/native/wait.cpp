@@ -15,9 +15,11 @@ namespace {
 
 constexpr int64_t kSecondNs = 1'000'000'000;
 constexpr double kLongestWaitSeconds = 4e9;  // still fits in 63 bits of nanoseconds
+constexpr int64_t kLostSliceNs = 500'000, kLongestAbstinenceNs = 64'000'000;
 
 void (*signal_check)() = nullptr;
 thread_local const std::atomic<bool>* stop_flag = nullptr;
+thread_local int64_t no_offer_before = 0, abstinence_ns = 0;
 
 }  // namespace
 
@@ -46,6 +48,20 @@ void Doorbell::wake() {
   if ((word & 1) && word_.compare_exchange_strong(word, word + 1, std::memory_order_relaxed)) {
     syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
+}
+
+bool offer_core() {
+  const int64_t start = now_ns();
+  if (start < no_offer_before) return false;
+  sched_yield();
+  const int64_t end = now_ns(), lost = end - start;
+  if (lost >= kLostSliceNs) {
+    // One loss may be chance. If they recur, back off until finding out again costs little.
+    const bool recurs = start - no_offer_before < std::max(abstinence_ns, lost);
+    abstinence_ns = std::min(recurs ? std::max(2 * abstinence_ns, lost) : kLostSliceNs, kLongestAbstinenceNs);
+    no_offer_before = end + abstinence_ns;
+  }
+  return true;
 }
 
 void check_stop_flag() {

@@ -75,6 +75,10 @@ struct Patience {
   int64_t yield_ns = 50'000;
 };
 
+// Yields, unless that has lately cost this thread whole time slices. Then it returns false, and the caller should
+// sleep: a busy neighbour keeps a core that it is offered, but must hand it back to a thread that wakes.
+bool offer_core();
+
 // A death rings no bell, so sleepers look around this often.
 inline constexpr int64_t kSliceNs = 20'000'000;
 
@@ -100,8 +104,7 @@ bool wait_until(Doorbell& bell, Ready&& ready, Deadline& deadline, Watch&& watch
   const int64_t allowed = deadline.remaining_ns();
   for (;;) {
     const int64_t left = deadline.remaining_ns();
-    if (allowed - left >= patience.yield_ns || left <= 0) break;
-    sched_yield();
+    if (allowed - left >= patience.yield_ns || left <= 0 || !offer_core()) break;
     if (ready()) return true;
   }
   for (;;) {

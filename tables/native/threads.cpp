@@ -108,7 +108,8 @@ class Pool {
     for (;;) {
       work(false);
       // A call's second phase, or the next call, often follows at once.
-      for (const int64_t until = now_ns() + Patience{}.yield_ns; !wanted() && now_ns() < until;) sched_yield();
+      const int64_t until = now_ns() + Patience{}.yield_ns;
+      while (!wanted() && now_ns() < until && offer_core()) continue;
       const uint32_t ticket = posted_.arm();
       if (!wanted()) posted_.sleep(ticket, 3600 * int64_t{1'000'000'000});
     }
