@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE # or each of the tests' many processes compiles the package anew
 NATIVE := $(shell find shm collectives tables -name '*.[ch]pp')
 KERNELS := $(shell find shm collectives tables -name '*.cu' -o -name '*.cuh')
 NATIVE_TESTS := $(wildcard tests/native/*.[ch]pp)
