@@ -172,7 +172,5 @@ def _copy(values: Any) -> Any:
     if values is None:
         return None
     if isinstance(values, torch.Tensor):
-        return (
-            values.detach().clone(memory_format=torch.contiguous_format) if values.is_cuda else as_array(values).copy()
-        )
+        return as_array(values.detach().clone(memory_format=torch.contiguous_format))
     return values.copy() if hasattr(values, "copy") else values
