@@ -29,6 +29,7 @@ COLLECTION = "ringtable, one EmbeddingCollection"
 GLOO = "DDP over Gloo, sparse gradients"
 PLAIN_HOGWILD = "Hogwild, with torch's sparse Adagrad"
 MLP_ALONE = "The MLP alone, with no tables and no communication"
+MLP_IN_DDP = "The MLP in DDP on our backend, with no tables"
 HOGWILD = "Tuned Hogwild"
 HUGE_HOGWILD = "Tuned Hogwild on huge pages"
 
@@ -40,8 +41,8 @@ processes run the contenders in turns, {STEPS} steps at a time, and a figure is 
 ringtable is synchronous: DistributedDataParallel on the "ringtable" backend, and `attach` with a group. Gloo runs on
 loopback. Hogwild shares all parameters and sums, takes no lock and never waits. Its tuned form keeps the tables out of
 autograd, and updates rows by hand with `unique` and `index_add_`. That runs on torch's `share_memory_`, and again on
-ringtable's huge pages. Nothing that trains this MLP can be faster than the last row, so its lead over tuned Hogwild is
-the most that any tables could give.
+ringtable's huge pages. The last two rows have no tables, so they show what tables that cost nothing would give, with
+and without the wait for the other rank.
 
 Memory is the ranks' total PSS after training and trimming the heap, less the same with tables of 100 rows."""
 
@@ -110,9 +111,9 @@ def with_gloo():
     return stepper(model, torch.optim.Adagrad(model.parameters(), lr=LR, eps=EPSILON))
 
 
-def with_no_tables():
+def with_no_tables(wrap):
     rows = torch.randn(BATCH, FIELDS * DIM) * STD
-    model = Model(lambda _ids: [rows.detach().requires_grad_()])
+    model = wrap(Model(lambda _ids: [rows.detach().requires_grad_()]))
     return stepper(model, torch.optim.Adagrad(model.parameters(), lr=LR, eps=EPSILON))
 
 
@@ -168,7 +169,8 @@ def measure_speed(group, tables, mlp, mlp_sums):
         PLAIN_HOGWILD: with_plain_hogwild(tables, mlp, mlp_sums),
         HOGWILD: with_hogwild(tables, mlp, mlp_sums),
         HUGE_HOGWILD: with_hogwild(huge, mlp, mlp_sums),
-        MLP_ALONE: with_no_tables(),
+        MLP_IN_DDP: with_no_tables(DistributedDataParallel),
+        MLP_ALONE: with_no_tables(lambda model: model),
     }
     tables.sum(), huge.sum()  # maps every page
     batches = make_batches(group.rank, ROWS)
