@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ringtable.launcher.report import Failure, Success
+from ringtable.shm import syscalls
 
 REAP_TIMEOUT = 30.0
 _EXITING = 0x4  # the kernel's PF_EXITING
@@ -29,7 +30,7 @@ _lifelines: set[Connection] = set()
 
 
 def _memory_file(name: str) -> IO[bytes]:
-    return open(os.memfd_create(f"ringtable-{name}"), "w+b")
+    return open(syscalls.memfd_create(f"ringtable-{name}"), "w+b")
 
 
 class _Passed:
@@ -108,7 +109,7 @@ class Worker:
             fcntl.fcntl(tether, fcntl.F_SETOWN, self._pid)
             os.sched_setaffinity(self._pid, cpus)
             # Unlike multiprocessing's sentinel, this fires while a forked child of the worker lives on.
-            self._pidfd = os.pidfd_open(self._pid)
+            self._pidfd = syscalls.pidfd_open(self._pid)
             resources.callback(os.close, self._pidfd)
             self._resources = resources.pop_all()
 

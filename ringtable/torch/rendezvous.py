@@ -10,6 +10,7 @@ from torch.distributed.rendezvous import _rendezvous_handlers
 
 from ringtable.collectives import init
 from ringtable.collectives.joining import placement
+from ringtable.shm import syscalls
 
 _torchs_handler = _rendezvous_handlers["env"]
 
@@ -38,7 +39,7 @@ def _store_in_memory() -> dist.Store:
     Each rank keeps its descriptor until it exits, since a store opens its file for every call.
     """
     group = init()
-    fd = os.memfd_create("ringtable-store") if group.rank == 0 else -1
+    fd = syscalls.memfd_create("ringtable-store") if group.rank == 0 else -1
     pid, first_fd = group._gather_values("rendezvous", [os.getpid(), fd])[0]
     with group._checking():
         if group.rank != 0:

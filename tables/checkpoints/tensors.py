@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ringtable.shm import syscalls
 from ringtable.shm.errors import CheckpointError
 from ringtable.shm.interop import BFLOAT16
 from ringtable.tables.checkpoints.manifest import File, damaged
@@ -103,7 +104,7 @@ def _read_past_the_cache(fd: int, blocks: NDArray[np.uint8], size: int) -> int |
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     with contextlib.suppress(OSError):
         try:
-            os.preadv(fd, [bytearray(1)], size - 1, os.RWF_NOWAIT)
+            syscalls.read_cached_byte(fd, size - 1)
         except BlockingIOError:
             fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
             return _read(fd, blocks, size)

@@ -13,10 +13,12 @@ from pathlib import Path
 import numpy as np
 
 import ringtable as rt
+from ringtable.shm import syscalls
 from tests import support
 from tests.chaos import actors, model
 from tests.chaos.actors import GROUP_LANE, RANKS
 
+SYS_PIDFD_SEND_SIGNAL = 424
 ROLES = {
     "writer 0": (actors.write, 0),
     "writer 1": (actors.write, 1),
@@ -39,6 +41,10 @@ def run(kills, seed, folder):
             Director(stage, children, rng, tally).play(min(KILLS_PER_JOB, kills - start))
         shutil.rmtree(stage.folder)
     return tally
+
+
+def send_signal(pidfd, number):
+    syscalls.syscall(SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
 
 
 def children_of(parent):
@@ -110,7 +116,7 @@ class Director:
             pid = int(self.ledger["rank_pids"][self.rng.integers(RANKS)])
         else:
             pid = self.processes[role].pid
-        fd = os.pidfd_open(pid)
+        fd = syscalls.pidfd_open(pid)
         try:
             assert role != "rank" or pid in children_of(self.processes["launcher"].pid)
             self.check_actors()
@@ -120,14 +126,14 @@ class Director:
 
     def stop_for_a_while(self, role):
         with self.pidfd(role) as fd:
-            signal.pidfd_send_signal(fd, signal.SIGSTOP)
+            send_signal(fd, signal.SIGSTOP)
             try:
                 time.sleep(self.rng.uniform(0, 0.05))
                 self.check_tables()  # a reader waits for nobody
                 if role in ("reader", "launcher"):  # and nobody waits for these
                     self.await_progress(["writer 0", "writer 1", "churner"])
             finally:
-                signal.pidfd_send_signal(fd, signal.SIGCONT)
+                send_signal(fd, signal.SIGCONT)
         self.tally["stops"] += 1
 
     def kill(self, role):
@@ -135,7 +141,7 @@ class Director:
         with self.pidfd(role) as fd:
             dependants = children_of(self.processes[role].pid) if role == "launcher" else []
             self.ledger["blows"][lane] += 1
-            signal.pidfd_send_signal(fd, signal.SIGKILL)
+            send_signal(fd, signal.SIGKILL)
             assert select.select([fd], [], [], support.DEADLINE)[0]
         if role != "rank":
             self.reap(self.processes.pop(role))

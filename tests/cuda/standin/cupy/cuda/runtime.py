@@ -13,6 +13,7 @@ import numpy as np
 
 from cupy import _machine as machine
 from cupy._machine import Region, current, undefined
+from ringtable.shm import syscalls
 
 memcpyDefault = 4
 eventDisableTiming = 2
@@ -67,7 +68,7 @@ def memGetInfo():
 def malloc(size):
     if size > memGetInfo()[0]:
         raise CUDARuntimeError(2)
-    fd = os.memfd_create("gpu")
+    fd = syscalls.memfd_create("gpu")
     os.ftruncate(fd, size)
     region = Region.of_file(fd, current.device)
     ctypes.memset(region.address, 0xF7, size)
@@ -180,7 +181,7 @@ def _start_serving():
 
 def eventCreateWithFlags(flags):
     assert flags == eventDisableTiming | eventInterprocess
-    fd = os.memfd_create("event")
+    fd = syscalls.memfd_create("event")
     os.ftruncate(fd, 24)
     _start_serving()
     return _add_event(_Event(fd))
